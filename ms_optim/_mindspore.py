@@ -37,9 +37,6 @@ address_of: Callable[[ms.Tensor], int] = private(
 dtype_of: Callable[[ms.Tensor], Any] = private(
     _NATIVE, "TensorPy._dtype.__get__", attrgetter("dtype")
 )
-is_trainable: Callable[[ms.Parameter], bool] = private(
-    _NATIVE, "TensorPy._requires_grad.__get__", attrgetter("requires_grad")
-)
 is_view: Callable[[ms.Tensor], bool] = private(
     _NATIVE, "TensorPy._need_contiguous", _has_view_layout
 )
@@ -78,6 +75,7 @@ TENSOR_ACCESSORS = (
     ("core", "_ZNK9mindspore6tensor10MetaTensor5DtypeEv"),
     ("core", "_ZNK9mindspore6tensor6Tensor7shape_cEv"),
     ("core", "_ZNK9mindspore6tensor6Tensor14NeedContiguousEv"),
+    ("core", "_ZN9mindspore6tensor6Tensor13requires_gradEv"),
     ("core", "_ZNK9mindspore6tensor6Tensor14device_addressEv"),
     ("core", "_ZNK9mindspore6device13DeviceAddress13GetDeviceTypeEv"),
     ("core", "_ZNK9mindspore6device13DeviceAddress13GetMutablePtrEv"),

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Optional
 
 import mindspore as ms
 from mindspore import ops
@@ -17,12 +16,8 @@ from ms_optim.backends.transfer import own_memory
 FLOAT_DTYPES = (ms.float32, ms.float16, ms.bfloat16)
 _serial = itertools.count()
 
-
-@dataclass
-class Checked:
-    """Gradients that fit their weights: each is contiguous, or None for a weight to skip."""
-
-    tensors: Sequence[ms.Tensor | None]
+# Gradients that fit their weights: each is contiguous, or None for a weight to skip.
+Checked = Sequence[Optional[ms.Tensor]]
 
 
 class GradientChecker:
@@ -35,7 +30,7 @@ class GradientChecker:
         """For a step outside a graph."""
         self._check_count(gradients)
         self._check_weights()
-        return Checked([self._checked(index, gradient) for index, gradient in enumerate(gradients)])
+        return [self._checked(index, gradient) for index, gradient in enumerate(gradients)]
 
     def check_signature(self, shapes: Any, dtypes: Any) -> tuple[bool, ...]:
         """For a graph that is being compiled. Tells which weights the step updates."""

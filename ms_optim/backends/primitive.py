@@ -36,12 +36,12 @@ class PrimitiveBackend(Backend):
         return self.step(gradients, op.presence(present, len(gradients)))
 
     def run_eagerly(self, gradients: Checked) -> Any:
-        present = tuple(gradient is not None for gradient in gradients.tensors)
+        present = tuple(gradient is not None for gradient in gradients)
         filled = tuple(
             memory.tensor_of(np.zeros(weight.shape, np.float32), memory.DTYPE_NAMES[weight.dtype])
             if gradient is None
             else _plain(gradient)
-            for weight, gradient in zip(self.stand_ins, gradients.tensors)
+            for weight, gradient in zip(self.stand_ins, gradients)
         )
         with without_gradients():
             return self._alone(filled, op.presence(present, len(present)))

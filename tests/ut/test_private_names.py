@@ -20,9 +20,6 @@ def test_accessors_agree_with_the_public_ones():
     weight = support.parameter([[1, 2], [3, 4]], dtype=ms.float16)
     assert _mindspore.address_of(weight) == weight.data_ptr()
     assert _mindspore.dtype_of(weight) == ms.float16
-    for trainable in (False, True):
-        weight.requires_grad = trainable
-        assert _mindspore.is_trainable(weight) is trainable
     for tensor, expected in ((weight, False), (weight.T, True), (weight[1:], True)):
         assert _mindspore.is_view(tensor) is _mindspore._has_view_layout(tensor) is expected
 
@@ -36,13 +33,27 @@ def test_no_fallback_is_in_use():
 
 @pytest.mark.skipif(ms.__version__ != "2.10.0", reason="other versions use the checks in Python")
 def test_the_checks_in_python_stand_in_for_the_native_ones(monkeypatch):
-    def launch_of(optimizer):
-        return optimizer._plan.backend.launches[0]
-
     native = ms_optim.Adam(support.parameters(), backend="fused")
     monkeypatch.setattr(inspector, "_native", lambda: None)
     plain = ms_optim.Adam(support.parameters(), backend="fused")
     support.assert_same(support.run(native, 3), support.run(plain, 3))
     gradients = [weight * 2 for weight in native.parameters]
-    assert launch_of(native).run_if_usual(gradients)
-    assert not launch_of(plain).run_if_usual(gradients)
+    assert native._plan.backend.inspector.accepts(gradients)
+    assert not plain._plan.backend.inspector.accepts(gradients)
+
+
+@pytest.mark.skipif(ms.__version__ != "2.10.0", reason="other versions use the checks in Python")
+def test_the_native_checks_see_a_fault_in_any_place():
+    weights = support.parameters([(2, 3)] * 37)
+    inspects = ms_optim.SGD(weights, backend="fused")._plan.backend.inspector.accepts
+    gradients = [weight * 2 for weight in weights]
+    faults = [None, 1.0, gradients[0].T, (gradients[0].T * 1).T, gradients[0].astype(ms.int32)]
+    for index, weight in enumerate(weights):
+        for fault in faults:
+            assert not inspects([*gradients[:index], fault, *gradients[index + 1 :]])
+        for trainable in (False, True):
+            weight.requires_grad = trainable
+            assert inspects(gradients) is trainable
+            weight.set_data(weight + 1)
+            assert inspects(gradients) is trainable
+    assert not inspects(gradients[1:])

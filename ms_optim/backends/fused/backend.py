@@ -11,6 +11,7 @@ from ms_optim.backends.calls import Temporaries, emit_calls
 from ms_optim.backends.fused import library, tables
 from ms_optim.backends.fused.compilers import FusedUnavailableError
 from ms_optim.backends.fused.emit import emit
+from ms_optim.backends.fused.inspector import Inspector
 from ms_optim.backends.fused.launch import Launch, no_gradient
 from ms_optim.backends.generated import EagerCell, Source, sequence
 from ms_optim.backends.gradients import Checked
@@ -38,10 +39,15 @@ class FusedBackend(Backend):
             code=code, built=built, launches=[], stand_ins=(no_gradient(),) * len(program.members)
         )
         self.__dict__["body"] = self._write_body(program, timetable)
+        is_one_launch = len(code.segments) == 1
+        self.__dict__["inspector"] = (
+            Inspector(self.launches[0].leading, self.checker.weights) if is_one_launch else None
+        )
 
     def __call__(self, gradients: Any) -> Any:
-        if len(self.code.segments) == 1 and self.launches[0].run_if_usual(gradients):
-            return None
+        inspector = self.inspector
+        if inspector and inspector.accepts(gradients):
+            return self.launches[0].run_at(inspector.addresses, inspector.kinds)
         return super().__call__(gradients)
 
     def run_eagerly(self, gradients: Checked) -> Any:

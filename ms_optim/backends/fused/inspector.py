@@ -8,16 +8,17 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import mindspore as ms
 import numpy as np
 
-from ms_optim._mindspore import DEVICE_TYPES, address_of, tensor_accessors
+from ms_optim._mindspore import DEVICE_TYPES, address_of, tensor_accessors, wait_for_queued_ops
 from ms_optim.backends import memory
 from ms_optim.backends.fused import cache, compilers
 from ms_optim.backends.fused.c_text import native_text
 
-_ANY_FLOAT = -1
+_BUFFER, _WEIGHT, _GRADIENT = range(3)
 
 
 class _Native:
@@ -32,16 +33,8 @@ class _Native:
         )
         self.inspect = library.Inspect
         self.inspect.restype = ctypes.c_bool
-        self.inspect.argtypes = [
-            ctypes.c_void_p,
-            ctypes.py_object,
-            ctypes.c_int,
-            ctypes.c_void_p,
-            ctypes.c_void_p,
-            ctypes.c_int,
-            ctypes.c_void_p,
-            ctypes.c_void_p,
-        ]
+        pointer, integer, items = ctypes.c_void_p, ctypes.c_int, ctypes.py_object
+        self.inspect.argtypes = [pointer, pointer, integer, *[pointer] * 3, *[items, integer] * 2]
 
 
 @functools.cache
@@ -58,40 +51,43 @@ def is_available() -> bool:
 
 
 class Inspector:
-    """For tensors like `fixed`, followed by a gradient of any float dtype for each weight."""
+    """For a launch that takes `buffers`, `weights`, and a gradient of any float dtype for each."""
 
-    def __init__(self, fixed: Sequence[ms.Tensor], weights: Sequence[ms.Tensor]) -> None:
+    def __init__(self, buffers: Sequence[ms.Parameter], weights: Sequence[ms.Parameter]) -> None:
         dtypes = list(memory.DTYPES.values())
-        expected = [(dtypes.index(each.dtype), each.shape) for each in fixed]
-        expected += [(_ANY_FLOAT, each.shape) for each in weights]
-        table = [number for dtype, shape in expected for number in (dtype, len(shape), *shape)]
+        table = [
+            number
+            for role, tensors in ((_BUFFER, buffers), (_WEIGHT, weights), (_GRADIENT, weights))
+            for each in tensors
+            for number in (role, dtypes.index(each.dtype), each.ndim, *each.shape)
+        ]
         self._expected = (ctypes.c_int64 * len(table))(*table)
+        self._fixed, self._gradient_count = (*buffers, *weights), len(weights)
         self._device = DEVICE_TYPES[memory.device_target()]
         self._native, self._confirmed = _native(), False
-        self.addresses = (ctypes.c_void_p * len(expected))()
-        self.kinds = ctypes.create_string_buffer(len(expected))
+        self.addresses = (ctypes.c_void_p * (len(self._fixed) + len(weights)))()
+        self.kinds = ctypes.create_string_buffer(len(self.addresses))
 
-    def accepts(self, tensors: tuple[ms.Tensor, ...]) -> bool:
-        """If so, `addresses` and `kinds` describe them."""
-        native = self._native
+    def accepts(self, gradients: Any) -> bool:
+        """Whether each weight is trainable and has a gradient that a kernel can take as it is.
+
+        If so, `addresses` and `kinds` describe the launch's inputs.
+        """
+        native, fixed = self._native, self._fixed
         if (
             native is None
-            or len(tensors) != len(self.addresses)
-            or not native.inspect(
-                native.accessors,
-                tensors,
-                len(tensors),
-                self._expected,
-                native.dtypes,
-                self._device,
-                self.addresses,
-                self.kinds,
-            )
+            or not isinstance(gradients, (tuple, list))
+            or len(gradients) != self._gradient_count
         ):
+            return False
+        wait_for_queued_ops()
+        wanted = native.accessors, native.dtypes, self._device, self._expected
+        given = fixed, len(fixed), tuple(gradients), len(gradients)
+        if not native.inspect(*wanted, self.addresses, self.kinds, *given):
             return False
         if not self._confirmed:  # Once, against what MindSpore's Python interface says.
             self._confirmed = all(
                 not each.size or address_of(each) == address
-                for each, address in zip(tensors, self.addresses)
+                for each, address in zip((*fixed, *gradients), self.addresses)
             )
         return self._confirmed

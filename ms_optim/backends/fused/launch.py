@@ -15,15 +15,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import mint, ops
 
-from ms_optim._mindspore import (
-    address_of,
-    current_stream,
-    dtype_of,
-    is_trainable,
-    wait_for_queued_ops,
-)
+from ms_optim._mindspore import address_of, current_stream, dtype_of, wait_for_queued_ops
 from ms_optim.backends import memory
-from ms_optim.backends.fused.inspector import Inspector
 from ms_optim.backends.generated import EagerCell
 from ms_optim.backends.gradients import Checked
 
@@ -70,14 +63,13 @@ class Launch(EagerCell):
         ]
         super().__init__(
             op=op,
+            leading=tuple(leading),
             fixed=(*leading, *weights),
             has_outputs=bool(outputs),
             _run=run,
             _segment=segment,
             _outputs=list(zip(shapes, dtypes))[:-1],
             _chunks=leading[1].shape[0],
-            _weights=tuple(weights),
-            _inspector=Inspector((*leading, *weights), weights),
             _on_gpu=memory.device_target() == "GPU",
             _absent=no_gradient(),
         )
@@ -88,12 +80,8 @@ class Launch(EagerCell):
         result = self.op(*(self.fixed + gradients + temporaries))
         return result if self.has_outputs else (result,)
 
-    def __call__(
-        self,
-        checked: Checked,
-        temporaries: tuple[ms.Tensor, ...],
-    ) -> Any:
-        gradients = tuple(self._absent if each is None else each for each in checked.tensors)
+    def __call__(self, checked: Checked, temporaries: tuple[ms.Tensor, ...]) -> Any:
+        gradients = tuple(self._absent if each is None else each for each in checked)
         kinds = bytes(_KINDS.get(dtype, 0) for dtype in map(dtype_of, gradients))
         temporaries = tuple(each.contiguous() for each in temporaries)
         outputs = tuple(mint.empty(shape, dtype=dtype) for shape, dtype in self._outputs)
@@ -107,23 +95,13 @@ class Launch(EagerCell):
         if 0 in addresses:
             addresses = array("Q", map(_address_of_filled, tensors))
         kinds = bytes(len(self.fixed)) + kinds + bytes(len(temporaries) + len(outputs))
-        self._launch(len(tensors), addresses.buffer_info()[0], kinds)
+        self.run_at(addresses.buffer_info()[0], kinds)
         return (*outputs, None)
 
-    def run_if_usual(self, gradients: Any) -> bool:
-        """Launch if every weight has a fitting gradient. For a launch with no temporaries."""
-        if not isinstance(gradients, (tuple, list)) or not all(map(is_trainable, self._weights)):
-            return False
-        wait_for_queued_ops()
-        inspector, tensors = self._inspector, self.fixed + tuple(gradients)
-        if not inspector.accepts(tensors):
-            return False
-        self._launch(len(tensors), inspector.addresses, inspector.kinds)
-        return True
-
-    def _launch(self, count: int, addresses: Any, kinds: Any) -> None:
+    def run_at(self, addresses: Any, kinds: Any) -> None:
+        """Launch on inputs that have been checked, given the address and kind of each."""
         stream = current_stream() if self._on_gpu else None
-        if status := self._run(self._segment, count, addresses, kinds, self._chunks, stream):
+        if status := self._run(self._segment, len(kinds), addresses, kinds, self._chunks, stream):
             raise RuntimeError(f"the fused step failed with CUDA error {status}")
 
 
