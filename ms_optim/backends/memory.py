@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import mmap
 from typing import Any
 
 import mindspore as ms
@@ -20,7 +21,7 @@ DTYPES = {
     "int64": ms.int64,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_CACHE_LINE = 64
+_CACHE_LINE, _FEW_PAGES = 64, 16384
 _serial = itertools.count()
 
 
@@ -43,6 +44,8 @@ def numpy_dtype(dtype: str) -> np.dtype:
 def zeros(count: int, dtype: str) -> np.ndarray:
     """Aligned to a cache line. Pages that nothing writes to cost no memory."""
     kind = numpy_dtype(held_as(dtype))
+    if count * kind.itemsize >= _FEW_PAGES:  # malloc touches all but the largest, to clear them.
+        return np.ndarray(count, kind, mmap.mmap(-1, count * kind.itemsize, mmap.MAP_PRIVATE))
     raw = np.zeros(count * kind.itemsize + _CACHE_LINE, np.uint8)
     skip = -raw.ctypes.data % _CACHE_LINE
     return raw[skip : skip + count * kind.itemsize].view(kind)

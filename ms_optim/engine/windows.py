@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import mindspore as ms
@@ -18,9 +19,10 @@ class Window(ms.Parameter, ms.Tensor):
 
     @staticmethod
     def onto(entry: Stored | Derived) -> Window:
-        # Untouched zeros cost no memory.
-        is_direct = entry.is_shared and not entry.runs
-        array = entry.read() if is_direct else np.zeros(entry.shape, entry.dtype)
+        if entry.is_shared and not entry.runs:
+            array = entry.read()
+        else:  # Untouched zeros cost no memory.
+            array = memory.zeros(math.prod(entry.shape), entry.dtype).reshape(entry.shape)
         window = memory.parameter_over(array, entry.key)
         # `Parameter.__new__` makes no subclasses.
         window.__class__ = _ShardWindow if entry.runs else Window

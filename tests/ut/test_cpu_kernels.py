@@ -1,5 +1,7 @@
 """Threads, processors without wide vectors, and memory over a long run."""
 
+import ctypes
+import gc
 import os
 import platform
 import subprocess
@@ -105,11 +107,28 @@ def test_every_float16_converts_as_in_numpy(older_processor):
             np.testing.assert_array_equal(weight.asnumpy(), expected)
 
 
-def test_steps_allocate_nothing_that_lasts():
-    def resident_bytes():
-        with open("/proc/self/statm") as figures:
-            return int(figures.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+def resident_bytes():
+    with open("/proc/self/statm") as figures:
+        return int(figures.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
+
+@pytest.mark.parametrize(
+    ("name", "options", "most"), [("SGD", {}, 1), ("AdamW", {"state_dtype": "int8"}, 3)]
+)
+def test_state_that_is_unused_or_compressed_takes_no_more_memory(name, options, most):
+    shapes = [(30_000,)] * 300
+    weights = support.parameters(shapes)
+    gradients = [support.tensor(array) for array in support.gradient_arrays(0, shapes)]
+    ms_optim.create(name, support.parameters(shapes[:1]), backend="fused", **options)(gradients[:1])
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    before = resident_bytes()
+    optimizer = ms_optim.create(name, weights, backend="fused", **options)
+    optimizer(gradients)
+    assert (resident_bytes() - before) / (300 * 30_000) < most
+
+
+def test_steps_allocate_nothing_that_lasts():
     optimizer = ms_optim.Lamb(
         support.parameters([(20_000,)]), 1e-3, skip_nonfinite=True, backend="fused"
     )
