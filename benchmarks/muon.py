@@ -11,109 +11,67 @@ much of a difference is the processor's bfloat16.
 from __future__ import annotations
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from unittest import mock
 
-import mindspore as ms
 import numpy as np
 import torch
 
 import ms_optim
+from ms_optim.bench.contenders import MODES, gradients_of, in_mindspore, parameters_of
+from ms_optim.bench.measure import in_mode
+from ms_optim.bench.timing import Contender, in_turns
 
-STEPS_IN_A_ROUND = 5
+CHECKED_STEPS = 5
 Arrays = list[np.ndarray]
+Entrant = tuple[Contender, Callable[[], Arrays]]  # With a way to read its weights.
 
 
-@dataclass
-class Contender:
-    run: Callable[[int], None]  # Takes that many steps, and waits for them.
-    weights: Callable[[], Arrays]
+def ours(weights: Arrays, gradients: Arrays, mode: str) -> Entrant:
+    params = parameters_of([each.copy() for each in weights])
+    optimizer = ms_optim.Muon(params, backend="fused")
+    contender = in_mindspore(optimizer, gradients_of(gradients, mode), mode)
+    return contender, lambda: [each.asnumpy() for each in params]
 
 
-class Step(ms.nn.Cell):
-    """Holds the gradients, as a training step's graph does: they are not its inputs."""
-
-    def __init__(self, optimizer: ms_optim.Muon, gradients: Arrays) -> None:
-        super().__init__(auto_prefix=False)
-        self.optimizer = optimizer
-        self.gradients = ms.ParameterTuple(
-            ms.Parameter(ms.Tensor(each), f"gradient{i}") for i, each in enumerate(gradients)
-        )
-
-    def construct(self) -> ms.Tensor:
-        return self.optimizer(self.gradients)
-
-
-def ours(weights: Arrays, gradients: Arrays, mode: int) -> Contender:
-    params = [ms.Parameter(ms.Tensor(each.copy()), f"weight{i}") for i, each in enumerate(weights)]
-    step = Step(ms_optim.Muon(params, backend="fused"), gradients)
-
-    def run(steps: int) -> None:
-        ms.set_context(mode=mode)
-        for _ in range(steps):
-            step().asnumpy()
-
-    return Contender(run, lambda: [each.asnumpy() for each in params])
-
-
-def theirs(weights: Arrays, gradients: Arrays, cast: Callable) -> Contender:
+def theirs(weights: Arrays, gradients: Arrays, cast: Callable) -> Entrant:
     params = [torch.nn.Parameter(torch.tensor(each)) for each in weights]
     for param, gradient in zip(params, gradients):
         param.grad = torch.tensor(gradient)
     optimizer = torch.optim.Muon(params)
 
-    def run(steps: int) -> None:
+    def step() -> None:
         with mock.patch.object(torch.Tensor, "bfloat16", cast):
-            for _ in range(steps):
-                optimizer.step()
+            optimizer.step()
 
-    return Contender(run, lambda: [each.detach().numpy() for each in params])
+    return Contender(step), lambda: [each.detach().numpy() for each in params]
 
 
-def require_agreement(contenders: dict[str, Contender], start: Arrays) -> None:
-    moves = {
-        name: np.concatenate([(new - old).ravel() for new, old in zip(each.weights(), start)])
-        for name, each in contenders.items()
-    }
-    for name, move in moves.items():
-        error = np.linalg.norm(move - moves["torch"]) / np.linalg.norm(moves["torch"])
+def require_agreement(entrants: dict[str, Entrant], start: Arrays) -> None:
+    moves = {}
+    for name, (contender, weights) in entrants.items():
+        contender.seconds_per_step(CHECKED_STEPS)
+        moves[name] = np.concatenate([(new - old).ravel() for new, old in zip(weights(), start)])
+        error = np.linalg.norm(moves[name] - moves["torch"]) / np.linalg.norm(moves["torch"])
         if not error < 0.05:  # bfloat16 keeps 8 bits through fifteen products.
             raise SystemExit(f"{name} moved the weights {error:.1%} away from where torch did")
 
 
-def compare(width: int, layers: int, rounds: int) -> None:
+def compare(width: int, layers: int, rounds: int, mode: str) -> None:
     shapes = ([(width, width)] * 4 + [(4 * width, width), (width, 4 * width)]) * layers
     random = np.random.default_rng(0)
     weights, gradients = (
         [0.02 * random.standard_normal(shape, np.float32) for shape in shapes] for _ in range(2)
     )
-    contenders = {
+    entrants = {
         "torch": theirs(weights, gradients, torch.Tensor.bfloat16),
         "torch, float32": theirs(weights, gradients, torch.Tensor.clone),
-        "ours, PyNative": ours(weights, gradients, ms.PYNATIVE_MODE),
-        "ours, graph": ours(weights, gradients, ms.GRAPH_MODE),
+        "ours": ours(weights, gradients, mode),
     }
-    for contender in contenders.values():
-        contender.run(2)
-    times: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
-            time.sleep(0.25)  # The last contender's threads spin for a while.
-            contender.run(1)
-            wall, cpu = time.perf_counter(), time.process_time()
-            contender.run(STEPS_IN_A_ROUND)
-            times[name].append((time.perf_counter() - wall, time.process_time() - cpu))
-    require_agreement(contenders, weights)
-    medians = {
-        name: [1e3 * statistics.median(column) / STEPS_IN_A_ROUND for column in zip(*rows)]
-        for name, rows in times.items()
-    }
-    for name, (wall, cpu) in medians.items():
-        ratio = wall / medians["torch"][0]
-        print(f"| {width} | {name} | {wall:.1f} | {cpu:.1f} | {ratio:.2f} |", flush=True)
+    require_agreement(entrants, weights)
+    times = in_turns({name: contender for name, (contender, _) in entrants.items()}, rounds)
+    cells = " | ".join(f"{each:.1f}" for each in times.values())
+    print(f"| {width} | {mode} | {cells} |", flush=True)
 
 
 def main() -> None:
@@ -124,10 +82,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if min(*arguments.widths, arguments.layers, arguments.rounds) < 1:
         parser.error(f"every number must be at least 1, got {vars(arguments)}")
-    print("| Width | Optimizer | ms a step | CPU ms a step | Time over torch's |")
+    print("| Width | Mode | torch, ms | torch, float32 | Ours |")
     print("|---|---|---|---|---|")
     for width in arguments.widths:
-        compare(width, arguments.layers, arguments.rounds)
+        for mode in MODES:
+            with in_mode(mode):
+                compare(width, arguments.layers, arguments.rounds, mode)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ Each figure is a ratio between contenders that take turns in this one process.
 from __future__ import annotations
 
 import argparse
-import time
+from collections.abc import Sequence
 
 import mindspore as ms
 import numpy as np
@@ -18,12 +18,13 @@ from ms_optim import schedules
 from ms_optim.bench import workloads
 from ms_optim.bench.contenders import (
     MODES,
+    gradients_of,
     in_mindspore,
     our_optimizer,
     parameters_of,
     wait_for_mindspore,
 )
-from ms_optim.bench.measure import empty_cache, in_mode
+from ms_optim.bench.measure import empty_cache, first_steps, in_mode
 from ms_optim.bench.timing import Contender, in_turns
 
 ROUNDS = 15
@@ -45,10 +46,9 @@ OPTIONS = {
 }
 
 
-def tensors(shapes: list) -> tuple[ms.ParameterTuple, ms.ParameterTuple]:
-    return parameters_of(workloads.arrays(shapes, 0)), parameters_of(
-        workloads.arrays(shapes, 1), "g"
-    )
+def tensors(shapes: list, mode: str) -> tuple[ms.ParameterTuple, Sequence[ms.Tensor]]:
+    weights, gradients = (workloads.arrays(shapes, seed) for seed in (0, 1))
+    return parameters_of(weights), gradients_of(gradients, mode)
 
 
 def report(title: str, times: dict[str, float], unit: str = "ms") -> None:
@@ -59,18 +59,15 @@ def report(title: str, times: dict[str, float], unit: str = "ms") -> None:
 
 
 def first_step(name: str, shapes: list, mode: str, **options: object) -> tuple[Contender, float]:
-    weights, gradients = tensors(shapes)
     with empty_cache():
-        start = time.perf_counter()
-        contender = in_mindspore(our_optimizer(name, weights, **options), gradients, mode)
-        contender.seconds_per_step(1)
-        return contender, time.perf_counter() - start
+        contender, _, seconds, _ = first_steps(name, *tensors(shapes, mode), mode, **options)
+    return contender, seconds
 
 
 def options(mode: str) -> None:
     for workload, cases in OPTIONS.items():
         # The same tensors for all, since where they lie in memory moves a short step's time.
-        weights, gradients = tensors(workloads.WORKLOADS[workload])
+        weights, gradients = tensors(workloads.WORKLOADS[workload], mode)
         entrants = {
             label: in_mindspore(our_optimizer(name, weights, **given), gradients, mode)
             for label, (name, given) in cases.items()
@@ -93,7 +90,7 @@ def growth(mode: str) -> None:
         report(f"AdamW first step, {mode}", {label: each[1] for label, each in built.items()}, "s")
 
 
-def first_steps(mode: str) -> None:
+def compile_times(mode: str) -> None:
     shapes = [(1024,)] * 1000
     times = {
         backend: first_step("ASGD", shapes, mode, backend=backend)[1]
@@ -124,7 +121,7 @@ def training(mode: str, batch: int = 32, width: int = 2048, layers: int = 6) -> 
     report(title, in_turns(entrants, ROUNDS))
 
 
-PARTS = {"options": options, "growth": growth, "first-step": first_steps, "training": training}
+PARTS = {"options": options, "growth": growth, "first-step": compile_times, "training": training}
 
 
 def main() -> None:

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import mindspore as ms
 import pytest
+from mindspore.graph.api import _pynative_executor
 
 from tests.support import BACKENDS, DEVICE, MODES
 
@@ -31,6 +32,15 @@ def pytest_collection_modifyitems(config, items):
 def pynative_unless_asked():
     yield
     ms.set_context(mode=ms.PYNATIVE_MODE)
+
+
+@pytest.fixture(autouse=True)
+def stop_recording_gradients():
+    """After any error under `grad`, PyNative goes on recording, which upsets later compiles."""
+    yield
+    if _pynative_executor.grad_flag():
+        _pynative_executor.set_grad_flag(False)
+        _pynative_executor.clear_res()
 
 
 @pytest.fixture(params=MODES)

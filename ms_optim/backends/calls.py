@@ -13,7 +13,9 @@ from ms_optim.backends.exchange import OrderedAllGather
 from ms_optim.backends.generated import EagerCell, Source, sequence
 from ms_optim.backends.layout import Bucket, Layout
 from ms_optim.backends.passes import Call, Timetable
+from ms_optim.backends.primitive_ops import as_float32
 from ms_optim.language.nodes import Level, Shape, Slot
+from ms_optim.rules.stacks import chosen
 
 Temporaries = dict[tuple[int, Slot], str]  # The variable of each bucket's temporary.
 
@@ -92,7 +94,7 @@ class _Stage:
         if slot.level is Level.MATRIX:
             return value
         if slot.level is Level.TENSOR:
-            return source.call(_reshape, source.call(_as_float32, value), (count,))
+            return source.call(_reshape, source.call(as_float32, value), (count,))
         return source.call(_reshape, value, (count, *bucket.first.shape))
 
     def add_call(self, bucket: Bucket, call: Call) -> None:
@@ -108,19 +110,17 @@ class _Stage:
         name = getattr(recorded.function, "__name__", repr(recorded.function))
         results = source.call(_checked, results, shapes, source.ref(name))
         for index, slot in enumerate(call.outputs):
-            value = source.call(_as_float32, f"{results}[{index}]")
+            value = source.call(as_float32, f"{results}[{index}]")
             if slot.level is Level.ELEMENT:
                 value = source.call(_reshape, value, (count, bucket.first.length))
             self.made[bucket.index, slot] = value
 
     def add_copies(self, bucket: Bucket, copies: list[tuple[Slot, Slot, Slot]]) -> None:
         source = self.source
-        positions = source.ref(ms.Tensor(np.arange(len(bucket.members), dtype=np.int32)))
         values = {
             target: source.call(
                 _new_where,
                 *(self.stack_of(bucket, slot) for slot in (condition, origin, target)),
-                positions,
             )
             for target, origin, condition in copies
         }
@@ -132,15 +132,9 @@ class _Stage:
             self.writes.append(source.effect(_assign, source.ref(bucket.buffers[target]), ready))
 
 
-def _as_float32(x: ms.Tensor) -> ms.Tensor:
-    return _cast(x, ms.float32)
-
-
-def _new_where(flags: ms.Tensor, new: ms.Tensor, old: ms.Tensor, positions: ms.Tensor) -> ms.Tensor:
-    # Gathering rows is several times faster than Select with a broadcast condition.
-    count = positions.shape[0]
-    rows = _concat((_reshape(old, (count, -1)), _reshape(new, (count, -1))))
-    return _reshape(_gather(rows, positions + _cast(flags, ms.int32) * count, 0), (-1,))
+def _new_where(flags: ms.Tensor, new: ms.Tensor, old: ms.Tensor) -> ms.Tensor:
+    rows = (flags.shape[0], -1)
+    return _reshape(chosen(flags, _reshape(new, rows), _reshape(old, rows)), (-1,))
 
 
 @ms.constexpr(check=False)

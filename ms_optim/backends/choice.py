@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Callable
+from typing import TypeVar
 
 from ms_optim.backends.base import Backend
 from ms_optim.backends.fused.backend import FusedBackend
@@ -11,6 +13,7 @@ from ms_optim.backends.fused.compilers import FusedUnavailableError
 from ms_optim.backends.primitive import PrimitiveBackend
 from ms_optim.backends.program import Program
 
+_Built = TypeVar("_Built")
 _NAMES = ("auto", "fused", "primitive")
 _reasons_given: set[str] = set()
 
@@ -25,22 +28,23 @@ def requested_backend(name: object) -> str:
     return str(name)
 
 
-def warn_of_fallback(error: FusedUnavailableError) -> None:
-    """Once for each reason."""
-    reason = str(error).splitlines()[0]
-    if reason not in _reasons_given:
-        _reasons_given.add(reason)
-        warnings.warn(
-            f"ms_optim is using its slower primitive backend: {error}", RuntimeWarning, stacklevel=2
-        )
+def fused_or_none(requested: str, build: Callable[[], _Built]) -> _Built | None:
+    """None where the primitive backend is to run. Under "auto", a warning says why, once."""
+    if requested == "primitive":
+        return None
+    try:
+        return build()
+    except FusedUnavailableError as error:
+        if requested == "fused":
+            raise
+        reason = str(error).splitlines()[0]
+        if reason not in _reasons_given:
+            _reasons_given.add(reason)
+            message = f"ms_optim is using its slower primitive backend: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return None
 
 
 def build_backend(program: Program, requested: str) -> Backend:
-    if requested != "primitive":
-        try:
-            return FusedBackend(program)
-        except FusedUnavailableError as error:
-            if requested == "fused":
-                raise
-            warn_of_fallback(error)
-    return PrimitiveBackend(program)
+    fused = fused_or_none(requested, lambda: FusedBackend(program))
+    return PrimitiveBackend(program) if fused is None else fused

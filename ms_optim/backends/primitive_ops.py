@@ -58,7 +58,7 @@ def spread(x: Tensor, shape: tuple[int, int]) -> Tensor:
     return x if x.shape == shape else ops.tile(x, (shape[0] // x.shape[0], shape[1] // x.shape[1]))
 
 
-def _as_float32(x: Tensor) -> Tensor:
+def as_float32(x: Tensor) -> Tensor:
     return cast(x, ms.float32)
 
 
@@ -71,7 +71,7 @@ def picked(items: tuple[Tensor, ...], indices: tuple[int, ...]) -> tuple[Tensor,
 
 
 def as_rows(tensors: tuple[Tensor, ...]) -> Tensor:
-    return reshape(_stack(_map(_as_float32, tensors)), (len(tensors), -1))
+    return reshape(_stack(_map(as_float32, tensors)), (len(tensors), -1))
 
 
 def _write_shaped(target: Tensor, value: Tensor) -> Tensor:

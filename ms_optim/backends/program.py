@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import mindspore as ms
 
-from ms_optim.language.nodes import TRUE, Level, Node, Shape, Slot, node
+from ms_optim.language.nodes import TRUE, Level, Node, Shape, Slot, both, negation, node
 
 GRADIENT = Slot("gradient", Level.ELEMENT, "any")  # Reads as zero where there is none.
 PRESENT = node("present", level=Level.TENSOR)  # Whether the tensor has a gradient in this step.
@@ -35,6 +35,20 @@ class Store:
     slot: Slot
     value: Node
     when: Node = TRUE
+
+
+def only_when_changed(value: Node, old: Node, when: Node) -> tuple[Node, Node]:
+    """What to store and when, so that state which a per-tensor condition leaves alone is spared.
+
+    It is neither written nor rounded again, and its pages may never take up memory.
+    """
+    if value.op == "where" and value.args[0].level <= Level.TENSOR:
+        condition, chosen, otherwise = value.args
+        if otherwise is old:
+            return chosen, both(when, condition)
+        if chosen is old:
+            return otherwise, both(when, negation(condition))
+    return value, when
 
 
 @dataclass

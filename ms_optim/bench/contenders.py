@@ -56,7 +56,7 @@ def wait_for_mindspore() -> None:
 class _StepInGraph(nn.Cell):
     """The gradients are the graph's own, as in a training step, where it computes them."""
 
-    def __init__(self, update: Callable[..., Any], gradients: ms.ParameterTuple) -> None:
+    def __init__(self, update: Callable[..., Any], gradients: Sequence[ms.Tensor]) -> None:
         super().__init__(auto_prefix=False)
         self.update, self.gradients = update, gradients
 
@@ -64,12 +64,19 @@ class _StepInGraph(nn.Cell):
         return self.update(self.gradients)
 
 
-def in_mindspore(update: Callable[..., Any], gradients: ms.ParameterTuple, mode: str) -> Contender:
+def gradients_of(arrays: Sequence[np.ndarray], mode: str) -> Sequence[ms.Tensor]:
+    """As a backward pass in that mode leaves them: the graph's own, or the results of ops."""
+    held = parameters_of(arrays, "g")
+    return held if mode == "graph" else tuple(gradient * 1 for gradient in held)
+
+
+def in_mindspore(
+    update: Callable[..., Any], gradients: Sequence[ms.Tensor], mode: str
+) -> Contender:
     """`update(gradients)` in that mode, which must be set while it is timed."""
     if mode == "graph":
         return Contender(_StepInGraph(update, gradients), wait_for_mindspore)
-    tensors = tuple(gradient * 1 for gradient in gradients)  # As an op leaves them, on the device.
-    return Contender(lambda: update(tensors), wait_for_mindspore)
+    return Contender(lambda: update(gradients), wait_for_mindspore)
 
 
 def fastest_in_torch(

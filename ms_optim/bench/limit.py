@@ -45,19 +45,14 @@ static inline void overwrite(Line& to, const Line& x) {{
 
 extern "C" void Move(Line** streams, int64_t turns) {{
   is_large = turns * {line} >= 1 << 22;
-  Job job = {{}};
-  job.run = [](const void* context, int64_t begin, int64_t end) {{
+  int64_t grain = turns / (RUNS_PER_THREAD * threads) + 1;
+  in_parallel(turns, grain, threads, [&](int64_t begin, int64_t end) {{
     {pointers}
     for (int64_t i = begin; i < end; i++) {{
       Line x = {{}};
       {body}
     }}
-  }};
-  job.context = streams;
-  job.count = turns;
-  job.grain = turns / (32 * threads) + 1;
-  job.seats = threads - 1;
-  share_out(&job);
+  }});
 }}
 
 extern "C" int Nothing(int, void**, int*, int64_t**, const char**, void*, void*) {{ return 0; }}
@@ -141,9 +136,7 @@ def _plain_loop(streams: Sequence[Stream]) -> str:
         for stream, line in lines
         if stream.written
     ]
-    pointers = [
-        f"Line* s{index} = ((Line* const*)context)[{index}];" for index in range(len(streams))
-    ]
+    pointers = [f"Line* s{index} = streams[{index}];" for index in range(len(streams))]
     return _LOOP.format(
         pool=native_text("thread_pool.h"),
         line=_LINE,
@@ -174,8 +167,7 @@ class EmptyUpdate(ms.nn.Cell):
         super().__init__(auto_prefix=False)
         path, _ = library.load(_plain_loop([]), "CPU")
         self.weights = weights
-        self.nothing = ops.Custom(f"{path}:Nothing", (1,), ms.float32, "aot")
-        self.nothing.add_prim_attr("side_effect_mem", True)
+        self.nothing = library.graph_op(path, "Nothing")
 
     def construct(self, gradients: tuple[ms.Tensor, ...]) -> ms.Tensor:
         return self.nothing(*(self.weights + gradients))

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import gc
 import os
-import re
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from unittest import mock
+from typing import Any
 
 import mindspore as ms
 import numpy as np
 
-from ms_optim.backends.memory import device_target
 from ms_optim.backends.scratch import folder_of_this_process
-from ms_optim.bench import contenders, limit, workloads
-from ms_optim.bench.contenders import in_mindspore, our_optimizer, parameters_of
+from ms_optim.bench import contenders, footprint, limit, workloads
+from ms_optim.bench.contenders import gradients_of, in_mindspore, our_optimizer, parameters_of
 from ms_optim.bench.timing import Contender, in_turns
 from ms_optim.engine.optimizer import Optimizer
 
@@ -69,8 +64,12 @@ def in_mode(mode: str) -> Iterator[None]:
 def empty_cache() -> Iterator[None]:
     # The folder outlives the block: MindSpore opens a kernel's file whenever it compiles again.
     folder = tempfile.mkdtemp(dir=folder_of_this_process())
-    with mock.patch.dict(os.environ, MS_OPTIM_CACHE=folder):
+    before = os.environ.get("MS_OPTIM_CACHE")
+    os.environ["MS_OPTIM_CACHE"] = folder
+    try:
         yield
+    finally:
+        os.environ["MS_OPTIM_CACHE"] = before or ""  # Empty is as good as unset.
 
 
 def measure(
@@ -78,9 +77,9 @@ def measure(
 ) -> Result:
     shapes = workloads.WORKLOADS[workload]
     start, slopes = (workloads.arrays(shapes, seed, dtype) for seed in (0, 1))
-    weights, gradients = parameters_of(start), parameters_of(slopes, "g")
     with in_mode(mode), empty_cache():
-        ours, optimizer, first_step, peak = _first_steps(name, weights, gradients, mode)
+        weights, gradients = parameters_of(start), gradients_of(slopes, mode)
+        ours, optimizer, first_step, peak = first_steps(name, weights, gradients, mode)
         streams = limit.streams_of(optimizer)
         entrants = {
             "ours": ours,
@@ -119,24 +118,22 @@ def measure(
     )
 
 
-def _first_steps(
-    name: str, weights: ms.ParameterTuple, gradients: ms.ParameterTuple, mode: str
+def first_steps(
+    name: str, weights: ms.ParameterTuple, gradients: Sequence[ms.Tensor], mode: str, **options: Any
 ) -> tuple[Contender, Optimizer, float, int | None]:
     """Also the seconds to build and take one step, and the most memory that three steps added."""
-    built: list[Optimizer] = []
-    eager = in_mindspore(lambda each: built[0](each), gradients, mode) if mode != "graph" else None
     contenders.wait_for_mindspore()
-    before, began = _reset_peak(), time.perf_counter()
-    built.append(our_optimizer(name, weights))
-    ours = eager or in_mindspore(built[0], gradients, mode)
+    before, began = footprint.reset_peak(), time.perf_counter()
+    optimizer = our_optimizer(name, weights, **options)
+    ours = in_mindspore(optimizer, gradients, mode)
     ours.seconds_per_step(1)
     seconds = time.perf_counter() - began
     ours.seconds_per_step(2)
-    return ours, built[0], seconds, None if before is None else _peak() - before
+    return ours, optimizer, seconds, None if before is None else footprint.peak() - before
 
 
 def _stock(
-    name: str, start: list[np.ndarray], gradients: ms.ParameterTuple, mode: str
+    name: str, start: list[np.ndarray], gradients: Sequence[ms.Tensor], mode: str
 ) -> dict[str, Contender]:
     optimizer = contenders.stock_optimizer(name, parameters_of(start, "stock"))
     if optimizer is None:
@@ -144,25 +141,6 @@ def _stock(
     stock = in_mindspore(optimizer, gradients, mode)
     stock.seconds_per_step(1)
     return {"stock": stock}
-
-
-def _reset_peak() -> int | None:
-    if device_target() != "CPU":
-        ms.runtime.reset_max_memory_allocated()
-        return _peak()
-    gc.collect()
-    try:
-        ctypes.CDLL(None).malloc_trim(0)  # Or the step would reuse memory that is counted already.
-        Path("/proc/self/clear_refs").write_text("5")
-    except (OSError, AttributeError):
-        return None
-    return _peak()
-
-
-def _peak() -> int:
-    if device_target() != "CPU":
-        return ms.runtime.max_memory_allocated()
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def _replay_error(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import gc
-import importlib.util
 import itertools
 import json
 from pathlib import Path
@@ -18,6 +17,7 @@ from ms_optim.backends.memory import device_target
 from ms_optim.bench import measure, report
 from ms_optim.bench.contenders import MODES
 from ms_optim.bench.workloads import WORKLOADS
+from ms_optim.cli.outputs import check_file, check_plot
 from ms_optim.engine import checks
 
 _DTYPES = ("float32", "float16")
@@ -53,11 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     checks.integer(at_least=1)("--rounds", arguments.rounds)
-    if arguments.plot and importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("--plot needs matplotlib: pip install matplotlib")
-    for path in filter(None, (arguments.json, arguments.plot)):
-        if not path.parent.is_dir():
-            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+    if arguments.json:
+        check_file(arguments.json)
+    if arguments.plot:
+        check_plot(arguments.plot)
     if arguments.device:
         try:
             ms.set_device(arguments.device)

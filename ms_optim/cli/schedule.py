@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ms_optim.cli.outputs import check_plot
 from ms_optim.config.pipeline import LOOPS, Training, read_training
 from ms_optim.schedules import Schedule
 
@@ -98,14 +99,10 @@ def _curve(schedule: Schedule, horizon: int) -> str:
 
 
 def _plot(training: Training, horizon: int, title: str, path: Path) -> None:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise ValueError('--plot needs matplotlib: pip install "ms_optim[plot]"') from None
+    check_plot(path)
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(7, 3.5), layout="constrained")
-    formats = figure.canvas.get_supported_filetypes()
-    if path.suffix[1:].lower() not in formats:
-        raise ValueError(f"--plot must end in one of .{', .'.join(formats)}, got {str(path)!r}")
     landmarks = [step for step in training.rate.landmarks if 0 < step <= horizon]
     corners = [*landmarks, *(step - 1 for step in landmarks)]
     steps = np.union1d(np.floor(np.linspace(0, horizon, _PLOTTED_POINTS)), corners)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 from collections.abc import Iterator
@@ -11,13 +10,11 @@ from typing import NamedTuple
 
 from google.protobuf import text_format
 
+from ms_optim.config.encodings import marked_encoding
+
 MAX_BYTES = 2**20  # Real files hold about 5,000.
 QUOTES = ("'", '"')
 
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's.
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))  # Marks, zero-width space, DOS's end.
 _LINE_END = re.compile(r"\r{0,2}\n|\r")  # `splitlines` would also end a comment at U+2028.
 _BACKSLASHES_AND_QUOTE = re.compile(r"""(?<!\\)\\+(["'])""")
@@ -78,7 +75,7 @@ def from_file(path: str | os.PathLike[str]) -> Source:
 
 def _decoded(data: bytes) -> str:
     """The syntax is ASCII, so what a legacy encoding garbles is only comments and strings."""
-    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8")
+    encoding = marked_encoding(data)
     if encoding == "utf-8" and b"\0{\0" in data:  # UTF-16 without a mark.
         is_little_endian = data[1::2].count(0) > data[::2].count(0)
         encoding = "utf-16-le" if is_little_endian else "utf-16-be"

@@ -19,6 +19,7 @@ import numpy as np
 from mindspore import nn
 
 from ms_optim.backends.memory import to_numpy
+from ms_optim.schedules import arguments
 from ms_optim.schedules.base import Schedule, from_values
 
 Check = Callable[[str, Any], Any]
@@ -79,12 +80,7 @@ NON_NEGATIVE = Range(0)
 POSITIVE = Range(0, includes_low=False)
 BETA = Range(0, 1)
 FRACTION = Range(0, 1, includes_high=True)
-
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, (bool, np.bool_)):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
-    return bool(value)
+flag = arguments.flag
 
 
 def integer(at_least: int) -> Check:

@@ -13,7 +13,7 @@ from ms_optim import schedules
 from ms_optim.backends.gradients import FLOAT_DTYPES
 from ms_optim.engine import checks, modifiers
 from ms_optim.engine.options import OPTION_NAMES
-from ms_optim.engine.recipe import Recipe, Settings
+from ms_optim.engine.recipe import Recipe, Settings, recipe_of, signature_defaults
 
 LR_SCALE = checks.Range(0, fixed=True)
 _STRUCTURE = ("params", "rule", "lr_scale")  # The keys of a group that no rule sees.
@@ -70,7 +70,7 @@ def default_settings(recipe: Recipe, given: Settings) -> dict[str, Any]:
 
 def as_dicts(params: Any) -> tuple[list[dict[str, Any]], list[ms.Parameter]]:
     """A dict for each group, and all parameters in the order that gradients will come in."""
-    listed = _listed("params", params)
+    listed = as_list("params", params)
     if not any(isinstance(each, Mapping) for each in listed):
         groups, orders = [{"params": _parameters("params", listed)}], []
     elif not all(isinstance(each, Mapping) for each in listed):
@@ -95,14 +95,14 @@ def _as_dict(given: Any, number: int) -> dict[str, Any]:
     if not isinstance(given, Mapping) or "params" not in given:
         raise UnknownKeyError(f"group {number} must be a dict with the key 'params', got {given!r}")
     name = f"params of group {number}"
-    return {**given, "params": _parameters(name, _listed(name, given["params"]))}
+    return {**given, "params": _parameters(name, as_list(name, given["params"]))}
 
 
 def read_groups(
     params: Any, recipe: Recipe, rule_name: str, defaults: Settings
 ) -> tuple[list[Group], list[ms.Parameter]]:
     """The groups, and all parameters in the order that gradients will come in."""
-    listed = _listed("params", params)
+    listed = as_list("params", params)
     groups, parameters = as_dicts(listed)
     if not isinstance(listed[0], Mapping):
         flat = Group(0, parameters, recipe, rule_name, defaults, frozenset(), False)
@@ -125,12 +125,10 @@ def read_group(
         own["lr"] = own.pop("learning_rate")
     other = given.get("rule")
     if other is not None and getattr(other, "_recipe", None) is not recipe:
-        if not isinstance(other, type) or not hasattr(other, "_recipe"):
-            raise TypeError(
-                f"{where}: 'rule' must be an optimizer class such as ms_optim.AdamW, got {other!r}"
-            )
-        recipe, rule_name = other._recipe, other.__name__
-        own = {**_signature_defaults(other, recipe), **own}
+        recipe, rule_name = recipe_of(f"{where}: 'rule'", other), other.__name__
+        for name, default in signature_defaults(other).items():
+            if name != "learning_rate" and default is not inspect.Parameter.empty:
+                own.setdefault(name, default)
         defaults = {name: defaults[name] for name in ("lr", *modifiers.SETTINGS)}
     known = checks_of(recipe)
     for name in own:
@@ -184,22 +182,13 @@ def _scaled(rate: Any, scale: float) -> Any:
     return _ScaledCell(rate, scale) if isinstance(rate, ms.nn.Cell) else rate * scale
 
 
-def _signature_defaults(optimizer: type, recipe: Recipe) -> dict[str, Any]:
-    arguments = inspect.signature(optimizer.__init__).parameters  # type: ignore[misc]
-    return {
-        name: argument.default
-        for name, argument in arguments.items()
-        if name in recipe.checks and argument.default is not argument.empty
-    }
-
-
 def _validated(group: Group) -> Group:
     if group.recipe.validate:
         group.recipe.validate(group.settings)
     return group
 
 
-def _listed(name: str, value: Any) -> list[Any]:
+def as_list(name: str, value: Any) -> list[Any]:
     if isinstance(value, (ms.Tensor, Mapping, str)) or not isinstance(value, Iterable):
         raise TypeError(f"{name} must be a list, such as net.trainable_params(), got {value!r}")
     return list(value)
@@ -223,7 +212,7 @@ def _parameters(name: str, listed: list[Any]) -> list[ms.Parameter]:
 def _ordered(parameters: list[ms.Parameter], entry: Mapping[str, Any]) -> list[ms.Parameter]:
     if len(entry) > 1:
         raise ValueError(f"'order_params' must be alone in its dict, got the keys {list(entry)}")
-    order = _parameters("order_params", _listed("order_params", entry["order_params"]))
+    order = _parameters("order_params", as_list("order_params", entry["order_params"]))
     refuse_repeats(order)
     by_name = {parameter.name: parameter for parameter in parameters}
     if odd := sorted(by_name.keys() ^ {parameter.name for parameter in order}):

@@ -21,13 +21,11 @@ from ms_optim.engine.options import Options
 from ms_optim.engine.partition import NOTHING, Runs, load_of, partition
 from ms_optim.engine.ranks import Ranks
 from ms_optim.engine.rates import Rates
-from ms_optim.engine.recipe import Settings
+from ms_optim.engine.recipe import Settings, first_value
 from ms_optim.engine.scalars import Scalars
 from ms_optim.engine.step import ACCUMULATED, MISSED, SEEN, StepTracer, Traced, Variant
 from ms_optim.engine.storage import MASTER, SMALLEST_COMPRESSED, Plain, Storage
 from ms_optim.language.nodes import Level, Node, Shape
-from ms_optim.language.rule import State
-from ms_optim.schedules.base import Schedule
 
 
 @dataclass
@@ -181,7 +179,7 @@ class Plan:
 
         own_states = planned.group.recipe.rule_for(planned.settings, planned.parameter).states
         for state in traced.rule.states:
-            first = _initial_value(state, planned.settings)
+            first = first_value(state, planned.settings)
             yield entry(
                 state.prefix or f"{state.name}.",
                 state.attribute or state.name,
@@ -213,10 +211,3 @@ class Plan:
             elif entry.is_common:
                 peers = (old.read() for old in earlier.entries if old.storage == entry.storage)
                 entry.write(next(peers, entry.initial()))
-
-
-def _initial_value(state: State, settings: Settings) -> float:
-    value = settings[state.init] if isinstance(state.init, str) else state.init
-    if isinstance(value, ms.nn.Cell):
-        raise TypeError(f"{state.init} sets the first value of state, so it cannot be a Cell")
-    return value(0) if isinstance(value, Schedule) else value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import mindspore as ms
 
 from ms_optim.engine.checks import Check
-from ms_optim.language.rule import Rule
+from ms_optim.language.rule import Rule, State
+from ms_optim.schedules.base import Schedule
 
 Settings = Mapping[str, Any]
 
@@ -35,6 +37,31 @@ class Recipe:
 
     def rule_for(self, settings: Settings, parameter: ms.Parameter) -> Rule:
         return self.rule if isinstance(self.rule, Rule) else self.rule(settings, parameter)
+
+
+def recipe_of(name: str, optimizer: Any) -> Recipe:
+    """`name` is the argument that should hold an optimizer class."""
+    if not isinstance(optimizer, type) or not hasattr(optimizer, "_recipe"):
+        raise TypeError(
+            f"{name} must be an optimizer class such as ms_optim.AdamW, got {optimizer!r}"
+        )
+    return optimizer._recipe
+
+
+def signature_defaults(optimizer: Any) -> dict[str, Any]:
+    """Of a class's rate and settings. One that must be given is `inspect.Parameter.empty`."""
+    return {
+        name: argument.default
+        for name, argument in inspect.signature(optimizer.__init__).parameters.items()
+        if name == "learning_rate" or name in optimizer._recipe.checks
+    }
+
+
+def first_value(state: State, settings: Settings) -> float:
+    value = settings[state.init] if isinstance(state.init, str) else state.init
+    if isinstance(value, ms.nn.Cell):
+        raise TypeError(f"{state.init} sets the first value of state, so it cannot be a Cell")
+    return value(0) if isinstance(value, Schedule) else value
 
 
 def stock_decay_filter(settings: Settings, parameter: ms.Parameter, grouped: bool) -> Settings:

@@ -9,7 +9,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from ms_optim.backends.program import GRADIENT, PRESENT, TENSOR_KEY, Kernel, Store, setting
+from ms_optim.backends.program import (
+    GRADIENT,
+    PRESENT,
+    TENSOR_KEY,
+    Kernel,
+    Store,
+    only_when_changed,
+    setting,
+)
 from ms_optim.engine import modifiers
 from ms_optim.engine.loss_scale import DynamicLossScale, next_scale
 from ms_optim.engine.options import Options
@@ -163,13 +171,7 @@ class StepTracer:
         if isinstance(value, Symbol):
             if value.node is old:
                 return []
-            # State that a per-tensor condition leaves alone is neither written nor rounded again.
-            if value.node.op == "where" and value.node.args[0].level <= Level.TENSOR:
-                condition, chosen, otherwise = map(Symbol, value.node.args)
-                if otherwise.node is old:
-                    value, when = chosen, when & condition
-                elif chosen.node is old:
-                    value, when = otherwise, when & ~condition
+            value, when = map(Symbol, only_when_changed(value.node, old, when.node))
         return [_store(slot, encoded, when) for slot, encoded in storage.encode(value, seed)]
 
     def step_stores(self) -> list[Store]:

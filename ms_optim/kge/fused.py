@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from importlib import resources
 
 import numpy as np
 from mindspore import Tensor
 
 from ms_optim._mindspore import address_of
-from ms_optim.backends.choice import requested_backend, warn_of_fallback
+from ms_optim.backends.choice import fused_or_none, requested_backend
 from ms_optim.backends.fused import library
-from ms_optim.backends.fused.compilers import FusedUnavailableError
+from ms_optim.backends.fused.c_text import native_text
 from ms_optim.backends.memory import device_target
 from ms_optim.kge.objective import LossSpec
 
@@ -24,9 +23,9 @@ Gradients = Callable[..., Sequence[Tensor]]
 
 _MODELS = ("DistMult", "ComplEx")
 _HEADERS = (
-    ("ms_optim.kge", "products.h"),
-    ("ms_optim.backends.fused", "thread_pool.h"),
-    ("ms_optim.kge", "gradients.h"),
+    ("products.h", "ms_optim.kge"),
+    ("thread_pool.h", "ms_optim.backends.fused"),
+    ("gradients.h", "ms_optim.kge"),
 )
 
 
@@ -35,17 +34,11 @@ def fused_gradients(
 ) -> Gradients | None:
     """None where MindSpore's ops are to run. The arguments must be contiguous host tensors."""
     backend = requested_backend(backend)
-    if model not in _MODELS or device_target() != "CPU" or backend == "primitive":
+    if model not in _MODELS or device_target() != "CPU":
         return None
-    source = "\n".join(
-        (resources.files(package) / "native" / name).read_text() for package, name in _HEADERS
-    )
-    try:
-        _, built = library.load(source, "CPU")
-    except FusedUnavailableError as error:
-        if backend == "fused":
-            raise
-        warn_of_fallback(error)
+    source = "\n".join(native_text(*header) for header in _HEADERS)
+    built = fused_or_none(backend, lambda: library.load(source, "CPU")[1])
+    if built is None:
         return None
     norm = loss.regularization_norm
     settings = np.array(  # As in native/gradients.h. At temperature 0 the softmax is uniform.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import functools
 import itertools
 import operator
@@ -11,11 +10,9 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ms_optim.config.encodings import marked_encoding
+
 _DELIMITERS = ("\t", ",", ";", "|", " ")
-_MARKED_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _OTHER_KINDS = {b"PK\x03\x04": "a zip archive or a workbook", b"\x1f\x8b": "gzip-compressed"}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _COMMENT = re.compile(r"#+(\s|$)|sep=.$")
@@ -101,7 +98,7 @@ def _encoding(path: Path) -> str:
     for mark, kind in _OTHER_KINDS.items():
         if start.startswith(mark):
             raise LineError(path, 1, f"this file is {kind}, not text; unpack or export it")
-    return next((name for marks, name in _MARKED_ENCODINGS if start.startswith(marks)), "utf-8")
+    return marked_encoding(start)
 
 
 def _normalized(line: str, path: Path, number: int) -> str:

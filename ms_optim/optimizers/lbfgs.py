@@ -11,8 +11,8 @@ from mindspore import nn
 
 from ms_optim.backends import memory, transfer
 from ms_optim.engine import checks
-from ms_optim.engine.checkpoint import StateError
-from ms_optim.engine.groups import refuse_repeats
+from ms_optim.engine.checkpoint import StateError, require_match
+from ms_optim.engine.groups import as_list, refuse_repeats
 from ms_optim.rules.lbfgs import Limits, Memory, minimize
 
 _NUMBER = checks.Range(0, fixed=True)
@@ -141,8 +141,8 @@ class LBFGS(nn.Optimizer):
         known = {*scalars, "lbfgs.history", *(each.name for each in self.parameters)}
         missing = [key for key in scalars if key not in state_dict]
         surplus = [key for key in state_dict if key not in known]
-        if strict and (missing or surplus):
-            raise StateError(f"the saved state lacks {missing}; LBFGS has no place for {surplus}")
+        if strict:
+            require_match(missing, surplus, "LBFGS")
         size = sum(each.size for each in self.parameters)
         history = memory.to_numpy(state_dict.get("lbfgs.history", np.zeros((0, 2, size))))
         if history.shape[1:] != (2, size):
@@ -165,9 +165,7 @@ def _flat(tensor: Any) -> np.ndarray:
 
 
 def _parameters(params: Any) -> list[ms.Parameter]:
-    if isinstance(params, (ms.Tensor, Mapping, str)) or not hasattr(params, "__iter__"):
-        raise TypeError(f"params must be a list, such as net.trainable_params(), got {params!r}")
-    listed = list(params)
+    listed = as_list("params", params)
     for each in listed:
         if not isinstance(each, ms.Parameter):
             raise TypeError(f"LBFGS takes Parameters, and no groups, got {type(each).__name__}")

@@ -12,14 +12,14 @@ from ms_optim.engine import checks
 from ms_optim.engine.optimizer import Optimizer
 from ms_optim.engine.recipe import Recipe, Settings
 from ms_optim.language.rule import Rule, State
-from ms_optim.optimizers.adam import ADAM_CHECKS, moment_states
+from ms_optim.optimizers.adam import ADAM_CHECKS, ADAMW_MOMENTS
 from ms_optim.rules import adam, muon
 from ms_optim.rules.modifiers import with_arguments
 from ms_optim.rules.stacks import matrix_shape
 
 _MUON = Rule(muon.muon, (State("momentum_buffer"),))
 _ADAMW = with_arguments(
-    Rule(adam.adamw, moment_states(("exp_avg", "exp_avg_sq"))),
+    Rule(adam.adamw, ADAMW_MOMENTS),
     lambda F, adamw_eps: {"eps": adamw_eps},
 )
 _MOST_STEPS = 99  # Each is written out in the graph.

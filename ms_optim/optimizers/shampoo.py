@@ -12,7 +12,7 @@ from ms_optim.engine.optimizer import Optimizer
 from ms_optim.engine.recipe import Recipe, Settings
 from ms_optim.language.nodes import Shape
 from ms_optim.language.rule import Rule, State
-from ms_optim.optimizers.adam import ADAM_CHECKS, moment_states
+from ms_optim.optimizers.adam import ADAM_CHECKS, ADAMW_MOMENTS, moment_states
 from ms_optim.rules import adam, shampoo, soap
 from ms_optim.rules.stacks import matrix_shape
 
@@ -60,8 +60,7 @@ def _shampoo_rule(axes: tuple[int, ...], has_diagonal: bool) -> Rule:
 
 @functools.cache
 def _soap_rule(axes: tuple[int, ...]) -> Rule:
-    moments = moment_states(("exp_avg", "exp_avg_sq"))
-    return Rule(soap.soap if axes else adam.adamw, (*moments, *_side_states(axes, "basis")))
+    return Rule(soap.soap if axes else adam.adamw, (*ADAMW_MOMENTS, *_side_states(axes, "basis")))
 
 
 class Shampoo(Optimizer):

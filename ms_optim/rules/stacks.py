@@ -71,6 +71,7 @@ def mean_along(x: Tensor, axis: int) -> Tensor:
 
 def chosen(flags: Tensor, new: Tensor, old: Tensor) -> Tensor:
     """For each matrix, `new` where its flag is 1 and `old` where it is 0."""
+    # Gathering is several times faster than Select with a broadcast condition.
     count = flags.shape[0]
     rows = _positions(count) + ops.cast(flags, ms.int32) * count
     return _gather(_concat((old, new)), rows, 0)

@@ -3,33 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from importlib import resources
 
-from ms_optim.backends.fused.c_text import C_TYPES, block, literal, operation
+from ms_optim.backends.fused.c_text import (
+    C_TYPES,
+    block,
+    element_operation,
+    literal,
+    native_text,
+    operation,
+    preamble,
+)
 from ms_optim.backends.program import GRADIENT, Store
 from ms_optim.language.nodes import TRUE, Level, Node, Slot, is_element, walk
 from ms_optim.sparse.trace import SQUARES, RowStep
 
-_FUSED, _OWN = "ms_optim.backends.fused", "ms_optim.sparse"
-_HEADERS = {
-    "CPU": (
-        (_FUSED, "basics.h"),
-        (_FUSED, "cpu_lanes.h"),
-        (_FUSED, "values.h"),
-        (_FUSED, "thread_pool.h"),
-        (_OWN, "rows.h"),
-        (_OWN, "cpu_rows.h"),
-        (_OWN, "squares.h"),
-    ),
-    "GPU": (
-        (_FUSED, "basics.h"),
-        (_FUSED, "cuda_lanes.h"),
-        (_FUSED, "values.h"),
-        (_OWN, "rows.h"),
-        (_OWN, "cuda_rows.h"),
-        (_OWN, "squares.h"),
-    ),
-}
+_DRIVERS = {"CPU": "cpu_rows.h", "GPU": "cuda_rows.h"}
 
 
 def source(step: RowStep, device: str) -> str:
@@ -40,18 +28,10 @@ def source(step: RowStep, device: str) -> str:
         "INPUTS": len(step.inputs),
         "STEP_VALUES": len(emitter.step_values),
     }
-    return "\n".join(
-        [
-            *["#define MS_OPTIM_CUDA"] * (device == "GPU"),
-            *(f"constexpr int {name} = {value};" for name, value in sizes.items()),
-            *(
-                (resources.files(package) / "native" / name).read_text()
-                for package, name in _HEADERS[device]
-            ),
-            *emitter.functions(),
-            "",
-        ]
-    )
+    lines = preamble(device, sizes)
+    for name in ("rows.h", _DRIVERS[device], "squares.h"):
+        lines.append(native_text(name, "ms_optim.sparse"))
+    return "\n".join([*lines, *emitter.functions(), ""])
 
 
 class _RowEmitter:
@@ -108,7 +88,7 @@ class _RowEmitter:
         """Scalars are narrowed ahead of the loop, whose stores might alias them."""
         used = walk(roots, is_element)
         before = [
-            f"const auto {self.names[found]}_narrow = "
+            f"const auto {self.narrowed(found)} = "
             f"({'bool' if found.is_truth else 'float'}){self.scalar(found)};"
             for found in used
             if not is_element(found)
@@ -134,8 +114,11 @@ class _RowEmitter:
         kept = f"S[{self.step_values.index(found)}]"
         return f"({kept} != 0)" if found.is_truth else kept
 
+    def narrowed(self, found: Node) -> str:
+        return f"{self.names[found]}_narrow"
+
     def vector(self, found: Node) -> str:
-        return self.names[found] if is_element(found) else f"spread({self.names[found]}_narrow)"
+        return self.names[found] if is_element(found) else f"spread({self.narrowed(found)})"
 
     def scalar_value(self, found: Node) -> str:
         if found.op == "size":
@@ -153,11 +136,7 @@ class _RowEmitter:
             if found.attr == GRADIENT:
                 return "repeats.summed(i, n)"
             return f"load({self.pointer(found.attr)} + i, n)"
-        args = [self.vector(arg) for arg in found.args]
-        uniform = {"where": 0, "pow": 1}.get(found.op)
-        if uniform is not None and not is_element(found.args[uniform]):
-            args[uniform] = f"{self.names[found.args[uniform]]}_narrow"
-        return operation(found, args)
+        return element_operation(found, self.vector, self.narrowed)
 
     def store(self, store: Store) -> str:
         condition = "" if store.when is TRUE else f"if ({self.scalar(store.when)}) "

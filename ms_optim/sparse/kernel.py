@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ms_optim.backends.choice import warn_of_fallback
+from ms_optim.backends.choice import fused_or_none
 from ms_optim.backends.fused import library
-from ms_optim.backends.fused.compilers import FusedUnavailableError
 from ms_optim.sparse.batches import out_of_range
 from ms_optim.sparse.emit import source
 from ms_optim.sparse.trace import RowStep
@@ -51,12 +50,4 @@ class RowKernel:
 
 def kernel_for(step: RowStep, device: str, backend: str) -> RowKernel | None:
     """None where the primitive backend is to run."""
-    try:
-        if backend != "primitive" and device not in ("CPU", "GPU"):
-            raise FusedUnavailableError(f"fused kernels exist for CPU and GPU, not for {device}")
-        return None if backend == "primitive" else RowKernel(step, device)
-    except FusedUnavailableError as error:
-        if backend == "fused":
-            raise
-        warn_of_fallback(error)
-        return None
+    return fused_or_none(backend, lambda: RowKernel(step, device))

@@ -9,9 +9,9 @@ import mindspore as ms
 
 from ms_optim.engine.groups import Group
 from ms_optim.engine.optimizer import Optimizer
+from ms_optim.engine.recipe import recipe_of
 from ms_optim.engine.windows import Window
 from ms_optim.sparse.embedding import HostEmbedding, Lookups, embedding_of, split
-from ms_optim.sparse.table import require_optimizer_class
 from ms_optim.sparse.table_step import DeviceTableStep, HostTableStep, StepWithTables, TableStep
 
 _NOT_FOR_TABLES = {"clip_value": None, "state_dtype": "float32", "shard": False}
@@ -99,7 +99,7 @@ def lazy(optimizer: Any) -> Any:
     `lazy(ms_optim.Adagrad)(net.trainable_params(), learning_rate=0.1)` updates the rows that a
     step looked up, each as if it were a parameter of its own, and all else as `Adagrad` does.
     """
-    require_optimizer_class(optimizer)
+    recipe_of("optimizer", optimizer)
     if issubclass(optimizer, RowUpdates):
         return optimizer
     members = {"__doc__": optimizer.__doc__, "__module__": optimizer.__module__}

@@ -14,6 +14,7 @@ from ms_optim.backends.memory import to_numpy
 from ms_optim.engine.checkpoint import StateError
 from ms_optim.engine.groups import default_settings
 from ms_optim.engine.options import OPTION_NAMES
+from ms_optim.engine.recipe import recipe_of, signature_defaults
 from ms_optim.sparse.batches import id_array
 from ms_optim.sparse.trace import StandIn, array_name, trace_rows
 
@@ -28,22 +29,11 @@ def weight_array(weights: Any) -> np.ndarray:
     return array
 
 
-def require_optimizer_class(optimizer: Any) -> None:
-    if not isinstance(optimizer, type) or not hasattr(optimizer, "_recipe"):
-        raise TypeError(f"optimizer must be a class such as ms_optim.Adagrad, got {optimizer!r}")
-
-
 def _checked_settings(optimizer: Any, given: Mapping[str, Any], table: StandIn) -> dict[str, Any]:
-    require_optimizer_class(optimizer)
+    recipe = recipe_of("optimizer", optimizer)
     if options := sorted(OPTION_NAMES & given.keys()):
         raise TypeError(f"a table takes its rule's settings, but not the option {options[0]!r}")
-    recipe = optimizer._recipe
-    settings = {
-        name: argument.default
-        for name, argument in inspect.signature(optimizer.__init__).parameters.items()
-        if name == "learning_rate" or name in recipe.checks
-    }
-    settings.update(given)
+    settings = {**signature_defaults(optimizer), **given}
     for name, value in settings.items():
         if value is inspect.Parameter.empty:
             raise TypeError(f"{optimizer.__name__} needs the argument {name!r}")

@@ -8,16 +8,15 @@ from typing import Any
 
 import mindspore as ms
 
-from ms_optim.backends.program import GRADIENT, Store, weight_slot
+from ms_optim.backends.program import GRADIENT, Store, only_when_changed, weight_slot
 from ms_optim.engine import modifiers
 from ms_optim.engine.checks import is_numeric
-from ms_optim.engine.recipe import Settings
+from ms_optim.engine.recipe import Settings, first_value
 from ms_optim.language import nodes
 from ms_optim.language.functions import RuleFunctions
 from ms_optim.language.nodes import TRUE, Level, Node, Slot
 from ms_optim.language.rule import State
 from ms_optim.language.symbols import Value, as_number, read
-from ms_optim.schedules.base import Schedule
 
 WEIGHTS = weight_slot("float32")
 UPDATES = Slot("row_updates", Level.TENSOR, "int32")  # How often the row has been updated.
@@ -95,7 +94,7 @@ def trace_rows(
     )
     written = {WEIGHTS: weights, **{slots[key]: value for key, value in states.items()}}
     step = RowStep(
-        {WEIGHTS: 0.0, **{slots[each.name]: _first_value(each, settings) for each in rule.states}},
+        {WEIGHTS: 0.0, **{slots[each.name]: first_value(each, settings) for each in rule.states}},
         {slots[each.name]: each.prefix or f"{each.name}." for each in rule.states},
         [],
         [_store(slot, as_number(value), applies) for slot, value in written.items()],
@@ -122,15 +121,5 @@ def _slot_of(state: State) -> Slot:
     return Slot(name, Level.TENSOR, state.dtype)
 
 
-def _first_value(state: State, settings: Settings) -> float:
-    value = settings[state.init] if isinstance(state.init, str) else state.init
-    return value(0) if isinstance(value, Schedule) else value
-
-
 def _store(slot: Slot, value: Node, when: Node) -> Store:
-    """State that is switched off is not written, so its pages never take up memory."""
-    if value.op == "where" and value.args[0].level <= Level.TENSOR:
-        condition, chosen, otherwise = value.args
-        if otherwise is nodes.load(slot):
-            return Store(slot, chosen, nodes.both(when, condition))
-    return Store(slot, value, when)
+    return Store(slot, *only_when_changed(value, nodes.load(slot), when))

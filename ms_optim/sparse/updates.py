@@ -16,6 +16,7 @@ from mindspore import ops
 
 from ms_optim._mindspore import address_of, current_stream, wait_for_queued_ops, without_gradients
 from ms_optim.backends import memory, transfer
+from ms_optim.backends.fused.library import graph_op
 from ms_optim.backends.generated import EagerCell
 from ms_optim.sparse.batches import Waiting
 from ms_optim.sparse.kernel import RowKernel, kernel_for
@@ -39,8 +40,7 @@ class FusedUpdate(EagerCell):
     name = "fused"
 
     def __init__(self, kernel: RowKernel, arrays: Sequence[ms.Parameter]) -> None:
-        op = ops.Custom(f"{kernel.path}:UpdateInGraph", (1,), ms.float32, "aot")
-        op.add_prim_attr("side_effect_mem", True)  # Or the graph reorders lookups and the update.
+        op = graph_op(kernel.path, "UpdateInGraph")
         on_gpu = memory.device_target() == "GPU"
         super().__init__(
             op=op, arrays=tuple(arrays), _shape=arrays[0].shape, _kernel=kernel, _on_gpu=on_gpu

@@ -10,7 +10,6 @@ import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import nn, ops
-from mindspore.graph.api import _pynative_executor
 
 import ms_optim
 from ms_optim import sparse
@@ -22,15 +21,6 @@ BOTH_MODES = support.paths(("pynative", "fused"), ("graph", "fused"))
 ALL_PATHS = support.paths(
     *((mode, backend) for mode in support.MODES for backend in support.BACKENDS)
 )
-
-
-@pytest.fixture(autouse=True)
-def stop_recording_gradients():
-    """After any error under `grad`, PyNative goes on recording, which upsets later compiles."""
-    yield
-    if _pynative_executor.grad_flag():
-        _pynative_executor.set_grad_flag(False)
-        _pynative_executor.clear_res()
 
 
 class Loss(nn.Cell):

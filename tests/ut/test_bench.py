@@ -59,3 +59,17 @@ def test_wrong_weights_fail_the_command(tiny, monkeypatch, capsys):
     monkeypatch.setattr(measure, "_replay_error", lambda *given: replay(*given[:-1], given[-1] - 1))
     assert main([*tiny, "--dtypes", "float16", "--modes", "pynative", "--peers"]) == 1
     assert "WRONG" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flag", "name", "cause"),
+    [
+        ("--plot", "a.txt", "must end in"),
+        ("--json", "", "is a folder"),
+        ("--json", "a/b", "no folder"),
+    ],
+)
+def test_a_file_that_cannot_be_written_is_refused_first(tiny, tmp_path, capsys, flag, name, cause):
+    assert main([*tiny, flag, str(tmp_path / name)]) == 1
+    printed = capsys.readouterr()
+    assert cause in printed.err and not printed.out

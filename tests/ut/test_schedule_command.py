@@ -83,14 +83,14 @@ def test_plot_says_what_to_install(command, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     status, lines = command(PIPELINE, "--plot", tmp_path / "rate.png")
     assert status == 1
-    assert 'pip install "ms_optim[plot]"' in lines[-1]
+    assert "pip install matplotlib" in lines[-1]
 
 
 def test_errors_are_one_line_and_lose_nothing(command, tmp_path):
     for content, words, cause in [
         (edited("step: 900", "step: 9"), (), "pipeline.config, line 22: steps must increase"),
         (PIPELINE, ("--steps", 0), "--steps must be from 1"),
-        (PIPELINE, ("--plot", tmp_path / "absent/rate.png"), "No such file"),
+        (PIPELINE, ("--plot", tmp_path / "absent/rate.png"), "there is no folder"),
         (PIPELINE, ("--plot", tmp_path / "pipeline.config"), "--plot must end in one of"),
     ]:
         status, lines = command(content, *words)

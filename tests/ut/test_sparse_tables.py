@@ -188,7 +188,7 @@ def test_the_kernel_checks_ids_itself():
         ({"weights": np.ones((2, 2))}, TypeError, "float32 array, got float64"),
         ({"weights": np.ones(2, "f4")}, ValueError, r"got shape \(2,\)"),
         ({"weights": np.ones((2, 3), "f4").T}, ValueError, "C-contiguous"),
-        ({"optimizer": ms.nn.Adam}, TypeError, "a class such as"),
+        ({"optimizer": ms.nn.Adam}, TypeError, "an optimizer class"),
         ({"optimizer": ms_optim.Momentum}, TypeError, "needs the argument 'learning_rate'"),
         ({"learning_rate": -1}, ValueError, "got -1"),
         ({"epsilon": 1}, TypeError, "unknown argument 'epsilon'"),

@@ -9,7 +9,6 @@ from ms_optim.backends import memory, transfer
 from ms_optim.backends.base import Backend
 from ms_optim.backends.calls import Temporaries, emit_calls
 from ms_optim.backends.fused import library, tables
-from ms_optim.backends.fused.compilers import FusedUnavailableError
 from ms_optim.backends.fused.emit import emit
 from ms_optim.backends.fused.inspector import Inspector
 from ms_optim.backends.fused.launch import Launch, no_gradient
@@ -29,8 +28,6 @@ class FusedBackend(Backend):
 
     def __init__(self, program: Program) -> None:
         device = memory.device_target()
-        if device not in ("CPU", "GPU"):
-            raise FusedUnavailableError(f"fused kernels exist for CPU and GPU, not for {device}")
         timetable = arrange(program)
         code = emit(program, timetable)
         built = library.load(code.source(device), device)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from importlib import resources
 
-from ms_optim.language.nodes import Node
+from ms_optim.backends.fused.compilers import require_supported
+from ms_optim.language.nodes import Node, is_element
 
 C_TYPES = {
     "float32": "float",
@@ -16,6 +17,10 @@ C_TYPES = {
     "int8": "int8_t",
     "uint8": "uint8_t",
     "int32": "int32_t",
+}
+_LANGUAGE = {
+    "CPU": ("basics.h", "cpu_lanes.h", "values.h", "thread_pool.h"),
+    "GPU": ("basics.h", "cuda_lanes.h", "values.h"),
 }
 
 
@@ -32,9 +37,33 @@ def operation(found: Node, args: Iterable[str]) -> str:
     return f"op_{found.op}{dtype}({', '.join(args)})"
 
 
+def element_operation(
+    found: Node, vector: Callable[[Node], str], scalar: Callable[[Node], str]
+) -> str:
+    """A condition or an exponent that all elements share stays a scalar, for a cheaper form."""
+    uniform = {"where": 0, "pow": 1}.get(found.op)
+    return operation(
+        found,
+        [
+            scalar(arg) if position == uniform and not is_element(arg) else vector(arg)
+            for position, arg in enumerate(found.args)
+        ],
+    )
+
+
 def block(head: str, lines: Iterable[str], tail: str = "") -> list[str]:
     return [f"{head} {{", *(f"  {line}" for line in lines), f"}}{tail}"]
 
 
-def native_text(name: str) -> str:
-    return (resources.files("ms_optim.backends.fused") / "native" / name).read_text()
+def native_text(name: str, package: str = "ms_optim.backends.fused") -> str:
+    return (resources.files(package) / "native" / name).read_text()
+
+
+def preamble(device: str, sizes: Mapping[str, int]) -> list[str]:
+    """What a kernel starts with: its constants, and the language's operations on `device`."""
+    require_supported(device)
+    return [
+        *["#define MS_OPTIM_CUDA"] * (device == "GPU"),
+        *(f"constexpr int {name} = {value};" for name, value in sizes.items()),
+        *map(native_text, _LANGUAGE[device]),
+    ]

@@ -66,15 +66,19 @@ class Compiler:
             )
 
 
+def require_supported(device: str) -> None:
+    if device not in ("CPU", "GPU"):
+        raise FusedUnavailableError(f"fused kernels exist for CPU and GPU, not for {device}")
+
+
 def for_device(device: str) -> Compiler:
+    require_supported(device)
     if device == "CPU":
         return cpu_compiler()
-    if device == "GPU":
-        try:
-            return cuda_compiler(cuda_driver.compute_capability())
-        except OSError as error:
-            raise FusedUnavailableError(f"cannot ask the GPU for its kind: {error}") from error
-    raise FusedUnavailableError(f"fused kernels exist for CPU and GPU, not for {device}")
+    try:
+        return cuda_compiler(cuda_driver.compute_capability())
+    except OSError as error:
+        raise FusedUnavailableError(f"cannot ask the GPU for its kind: {error}") from error
 
 
 def cpu_compiler() -> Compiler:

@@ -9,21 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from ms_optim.backends.fused.c_text import C_TYPES, block, literal, native_text, operation
+from ms_optim.backends.fused.c_text import C_TYPES, block, literal, native_text, operation, preamble
 from ms_optim.backends.fused.emit_pass import PassEmitter
 from ms_optim.backends.passes import Tick, Timetable, Work, tick_of
 from ms_optim.backends.program import Program, Store
 from ms_optim.language.nodes import TRUE, Level, Node, Slot
 
 PREFETCH_BYTES = 2048  # How far a CPU pass reads ahead.
-_HEADERS = {
-    "CPU": ("basics.h", "call.h", "cpu_lanes.h", "values.h", "thread_pool.h", "cpu_launch.h"),
-    "GPU": ("basics.h", "call.h", "cuda_lanes.h", "values.h", "cuda_launch.h"),
-}
-
-
-def headers(device: str) -> str:
-    return "\n".join(map(native_text, _HEADERS[device]))
+_LAUNCHERS = {"CPU": "cpu_launch.h", "GPU": "cuda_launch.h"}
 
 
 @dataclass
@@ -46,9 +39,8 @@ class Code:
     body: str = ""
 
     def source(self, device: str) -> str:
-        defines = [f"constexpr int {name} = {value};" for name, value in self.sizes.items()]
-        cuda = ["#define MS_OPTIM_CUDA"] if device == "GPU" else []
-        return "\n".join([*cuda, *defines, headers(device), self.body])
+        start = preamble(device, self.sizes)
+        return "\n".join([*start, *map(native_text, ("call.h", _LAUNCHERS[device])), self.body])
 
 
 def emit(program: Program, timetable: Timetable) -> Code:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from ms_optim.backends.fused.c_text import C_TYPES, block, operation
+from ms_optim.backends.fused.c_text import C_TYPES, block, element_operation
 from ms_optim.backends.passes import Work
 from ms_optim.backends.program import GRADIENT, Store, is_external
 from ms_optim.language.nodes import TRUE, Node, Slot, is_element, load
@@ -117,11 +117,7 @@ class PassEmitter:
         if found.op == "noise":
             seed = self.hoisted(f"(uint32_t){self.outer.scalar(found.args[0], self.kernel)}")
             return f"op_noise({seed}, {self.hoisted('t.start')} + i)"
-        args = [self.vector(arg) for arg in found.args]
-        uniform = {"where": 0, "pow": 1}.get(found.op)
-        if uniform is not None and not is_element(found.args[uniform]):
-            args[uniform] = self.scalar(found.args[uniform])
-        return operation(found, args)
+        return element_operation(found, self.vector, self.scalar)
 
     def load(self, slot: Slot) -> str:
         if slot == GRADIENT:

@@ -34,7 +34,8 @@ class _Native:
         self.inspect = library.Inspect
         self.inspect.restype = ctypes.c_bool
         pointer, integer, items = ctypes.c_void_p, ctypes.c_int, ctypes.py_object
-        self.inspect.argtypes = [pointer, pointer, integer, *[pointer] * 3, *[items, integer] * 2]
+        wanted, found = (pointer, pointer, integer, pointer), (pointer, pointer)
+        self.inspect.argtypes = [*wanted, *found, items, integer, items, integer]
 
 
 @functools.cache

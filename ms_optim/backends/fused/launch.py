@@ -13,10 +13,11 @@ from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import mint, ops
+from mindspore import mint
 
 from ms_optim._mindspore import address_of, current_stream, dtype_of, wait_for_queued_ops
 from ms_optim.backends import memory
+from ms_optim.backends.fused.library import graph_op
 from ms_optim.backends.generated import EagerCell
 from ms_optim.backends.gradients import Checked
 
@@ -45,13 +46,7 @@ class Launch(EagerCell):
     ) -> None:
         shapes = (*((count,) for count, _ in outputs), (1,))
         dtypes = (*(memory.DTYPES[dtype] for _, dtype in outputs), ms.float32)
-        op = ops.Custom(
-            f"{path}:Step{segment}",
-            shapes if outputs else shapes[0],
-            dtypes if outputs else dtypes[0],
-            "aot",
-        )
-        op.add_prim_attr("side_effect_mem", True)  # Or the graph reorders reads and the update.
+        op = graph_op(path, f"Step{segment}", *((shapes, dtypes) if outputs else ()))
         run = library.Run
         run.argtypes = [
             ctypes.c_int,

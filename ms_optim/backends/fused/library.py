@@ -1,10 +1,14 @@
-"""Loads a built kernel, and tells it how many threads it may use."""
+"""Loads a built kernel, tells it how many threads it may use, and makes ops of its functions."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 from pathlib import Path
+from typing import Any
+
+import mindspore as ms
+from mindspore import ops
 
 from ms_optim._mindspore import configured_op_threads
 from ms_optim.backends.fused import cache, compilers
@@ -44,3 +48,9 @@ def load(source: str, device: str) -> tuple[Path, ctypes.CDLL]:
             _pools.append(ctypes.cast(loaded.ShareOut, ctypes.c_void_p))
         loaded.Configure(_pools[0], thread_count())
     return path, loaded
+
+
+def graph_op(path: Path, function: str, shapes: Any = (1,), dtypes: Any = ms.float32) -> Any:
+    """An op that updates its inputs in place. By default its output is only a token."""
+    op = ops.Custom(f"{path}:{function}", shapes, dtypes, "aot")
+    return op.add_prim_attr("side_effect_mem", True)  # Or the graph reorders reads and the update.

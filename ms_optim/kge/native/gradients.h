@@ -161,20 +161,7 @@ struct Step {
 
   template <class Task> void share(int64_t count, const Task& task) const {
     int64_t useful = chunks * positives * candidates * width / PRODUCTS_PER_THREAD;
-    Job job = {};
-    job.run = [](const void* context, int64_t index, int64_t) {
-#if defined(__x86_64__)
-      unsigned before = __builtin_ia32_stmxcsr();
-      __builtin_ia32_ldmxcsr(before | 0x8040);  // Subnormal weights would be very slow.
-#endif
-      (*(const Task*)context)(index);
-#if defined(__x86_64__)
-      __builtin_ia32_ldmxcsr(before);
-#endif
-    };
-    job.context = &task, job.count = count, job.grain = 1;
-    job.seats = (int)(useful < threads ? useful : threads) - 1;
-    share_out(&job);
+    in_parallel(count, 1, useful, [&](int64_t index, int64_t) { task(index); });
   }
 
   typedef void (Step::*Pass)(int64_t chunk, int64_t first, int64_t count) const;

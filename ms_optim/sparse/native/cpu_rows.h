@@ -1,6 +1,5 @@
 // Groups a batch by row, then shares the distinct rows among the pool.
-constexpr int64_t ELEMENTS_PER_THREAD = 32768;  // Fewer are not worth waking one for.
-constexpr int64_t ROWS_AHEAD = 8;               // Enough to hide a trip to memory.
+constexpr int64_t ROWS_AHEAD = 8;  // Enough to hide a trip to memory.
 constexpr int64_t CACHE_LINE = 64, MOST_PREFETCHED = 512;  // Then the processor sees the pattern.
 
 #define ROW(i, n) [&](int64_t i, int n) __attribute__((always_inline))
@@ -20,17 +19,6 @@ template <class T> DEVICE void prefetch(const T* from, int64_t count) {
   for (int64_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch((const char*)from + at, 1);
   __builtin_prefetch((const char*)from + bytes - 1, 1);
 }
-
-// As on the fused backend's threads; subnormals are slow.
-struct WithoutSubnormals {
-#if defined(__x86_64__)
-  unsigned before = __builtin_ia32_stmxcsr();
-  WithoutSubnormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
-  ~WithoutSubnormals() { __builtin_ia32_ldmxcsr(before); }
-#else
-  WithoutSubnormals() {}
-#endif
-};
 
 struct Grouped {
   Table table;
@@ -55,9 +43,8 @@ static int64_t group(Grouped& work, int32_t* buckets, int bits) {
   return distinct;
 }
 
-static void update_rows(const void* context, int64_t begin, int64_t end) {
-  WithoutSubnormals flushing;
-  const Grouped work = *(const Grouped*)context;  // A copy, which no store to a row can alias.
+// `work` is a copy, which no store to a row can alias.
+static void update_rows(const Grouped work, int64_t begin, int64_t end) {
   for (int64_t k = begin - ROWS_AHEAD; k < end; k++) {
     if (k + ROWS_AHEAD < end) prefetch_row(work.table, work.batch.id(work.firsts[k + ROWS_AHEAD]));
     if (k < begin) continue;
@@ -75,14 +62,10 @@ static int update(const Table& table, void* const* inputs, Batch batch, void*) {
   for (int i = 0; i < INPUTS; i++) values[i] = *(const double*)inputs[i];
   compute_step(values, work.S);
 
-  Job job = {};
-  job.run = update_rows;
-  job.context = &work;
-  job.count = group(work, scratch + 2 * batch.count, bits);
+  int64_t rows = group(work, scratch + 2 * batch.count, bits);
   int64_t useful = batch.count * table.width / ELEMENTS_PER_THREAD;
-  job.seats = (int)(useful < threads ? useful : threads) - 1;
-  job.grain = job.seats > 0 ? job.count / (8 * threads) + 1 : job.count;
-  share_out(&job);
+  int64_t grain = useful > 1 && threads > 1 ? rows / (8 * threads) + 1 : rows;
+  in_parallel(rows, grain, useful, [&](int64_t begin, int64_t end) { update_rows(work, begin, end); });
   free(scratch);
   return DONE;
 }

@@ -1,17 +1,4 @@
 // Runs scalar code on the calling thread, and shares a pass's chunks among the pool.
-constexpr int64_t ELEMENTS_PER_THREAD = 32768;  // Fewer are not worth waking one for.
-
-// Subnormals are slow, and MindSpore's threads flush them: every thread must do the same.
-struct FlushSubnormals {
-#if defined(__x86_64__)
-  unsigned before = __builtin_ia32_stmxcsr();
-  FlushSubnormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
-  ~FlushSubnormals() { __builtin_ia32_ldmxcsr(before); }
-#else
-  FlushSubnormals() {}
-#endif
-};
-
 #define ELEMENTS(i, n) [&](int64_t i, int n) __attribute__((always_inline))
 
 template <class Body> DEVICE void for_elements(int64_t begin, int64_t end, Body body) {
@@ -56,17 +43,10 @@ template <class Scalars> static void run_scalars(const Launch& launch) {
 }
 
 template <class Pass> static void run_pass(const Launch& launch) {
+  int64_t grain = launch.chunks / (RUNS_PER_THREAD * threads) + 1;
   int64_t useful = launch.call.header().elements / ELEMENTS_PER_THREAD;
-  int64_t used = useful < threads ? useful : threads;
-  Job job = {};
-  job.run = [](const void* call, int64_t begin, int64_t end) {
-    FlushSubnormals flush;
-    for (int64_t chunk = begin; chunk < end; chunk++) Pass::run(*(const Call*)call, chunk);
+  in_parallel(launch.chunks, grain, useful, [&](int64_t begin, int64_t end) {
+    for (int64_t chunk = begin; chunk < end; chunk++) Pass::run(launch.call, chunk);
     __sync_synchronize();  // Also orders the stores that bypassed the cache.
-  };
-  job.context = &launch.call;
-  job.count = launch.chunks;
-  job.grain = launch.chunks / (32 * threads) + 1;
-  job.seats = (int)used - 1;
-  share_out(&job);
+  });
 }

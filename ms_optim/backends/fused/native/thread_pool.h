@@ -92,3 +92,30 @@ extern "C" void Configure(void (*shared)(Job*), int count) {
   share_out = shared;
   threads = count;
 }
+
+// Subnormals are slow, and MindSpore's threads flush them: every thread must do the same.
+struct FlushSubnormals {
+#if defined(__x86_64__)
+  unsigned before = __builtin_ia32_stmxcsr();
+  FlushSubnormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
+  ~FlushSubnormals() { __builtin_ia32_ldmxcsr(before); }
+#else
+  FlushSubnormals() {}
+#endif
+};
+
+constexpr int64_t ELEMENTS_PER_THREAD = 32768;  // Fewer are not worth waking one for.
+constexpr int64_t RUNS_PER_THREAD = 64;         // Of a pass: many, so that all finish together.
+
+// Calls `body(begin, end)` on runs of `grain` that cover `count`, with at most `useful` threads.
+template <class Body>
+static void in_parallel(int64_t count, int64_t grain, int64_t useful, const Body& body) {
+  Job job = {};
+  job.run = [](const void* context, int64_t begin, int64_t end) {
+    FlushSubnormals flush;
+    (*(const Body*)context)(begin, end);
+  };
+  job.context = &body, job.count = count, job.grain = grain;
+  job.seats = (int)(useful < threads ? useful : threads) - 1;
+  share_out(&job);
+}
