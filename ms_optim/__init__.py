@@ -3,9 +3,9 @@
 from ms_optim import config, schedules, sparse
 from ms_optim.backends.fused.compilers import FusedUnavailableError
 from ms_optim.config.registry import create, names
-from ms_optim.engine.loss_scale import DynamicLossScale
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.shards import load_shards, save_shards
+from ms_optim.engine.settings.loss_scale import DynamicLossScale
+from ms_optim.engine.sharding.shards import load_shards, save_shards
 from ms_optim.engine.train_step import TrainStep
 from ms_optim.language.rule import State
 from ms_optim.language.symbols import TraceError

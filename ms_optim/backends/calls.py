@@ -13,7 +13,7 @@ from ms_optim.backends.exchange import OrderedAllGather
 from ms_optim.backends.generated import EagerCell, Source, sequence
 from ms_optim.backends.layout import Bucket, Layout
 from ms_optim.backends.passes import Call, Timetable
-from ms_optim.backends.primitive_ops import as_float32
+from ms_optim.backends.primitive.operations import as_float32
 from ms_optim.language.nodes import Level, Shape, Slot
 from ms_optim.rules.stacks import chosen
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 from ms_optim.backends.base import Backend
 from ms_optim.backends.fused.backend import FusedBackend
 from ms_optim.backends.fused.compilers import FusedUnavailableError
-from ms_optim.backends.primitive import PrimitiveBackend
+from ms_optim.backends.primitive.backend import PrimitiveBackend
 from ms_optim.backends.program import Program
 
 _Built = TypeVar("_Built")

@@ -12,7 +12,7 @@ from google.protobuf import text_format
 from ms_optim.config import schema, source
 from ms_optim.config.blocks import Block, parse
 from ms_optim.config.rates import Rate, read_rate
-from ms_optim.engine import checks
+from ms_optim.engine.settings import checks
 
 LOOPS = ("legacy", "tf1", "tf2")
 _KINDS = {

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ms_optim import optimizers, schedules
-from ms_optim.engine import checks
-from ms_optim.engine.loss_scale import DynamicLossScale
 from ms_optim.engine.optimizer import Optimizer
+from ms_optim.engine.settings import checks
+from ms_optim.engine.settings.loss_scale import DynamicLossScale
 
 _NUMBER = re.compile(r"[+-]?((\d[\d_]*\.?\d*|\.\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE)
 _MAKERS: dict[str, Callable[..., Any]] = {

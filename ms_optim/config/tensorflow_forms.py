@@ -8,8 +8,8 @@ from typing import Any
 
 import mindspore as ms
 
-from ms_optim.engine import checks
-from ms_optim.engine.recipe import Recipe, Settings, stock_decay_filter
+from ms_optim.engine.settings import checks
+from ms_optim.engine.settings.recipe import Recipe, Settings, stock_decay_filter
 from ms_optim.language.rule import Rule
 from ms_optim.optimizers import adam, rmsprop, sgd
 from ms_optim.rules import tensorflow

@@ -11,22 +11,29 @@ from mindspore import nn, ops
 
 from ms_optim._mindspore import call_eagerly, host_only
 from ms_optim.backends import memory, transfer
-from ms_optim.engine import checkpoint, readout
-from ms_optim.engine.checks import NON_NEGATIVE
-from ms_optim.engine.entries import Derived, Stored
-from ms_optim.engine.groups import Group, default_settings, read_group, read_groups, refuse_repeats
-from ms_optim.engine.loss_scale import DynamicLossScale
-from ms_optim.engine.options import OPTION_NAMES, Options
+from ms_optim.engine import readout
 from ms_optim.engine.plan import Plan
-from ms_optim.engine.ranks import ranks_that_share
-from ms_optim.engine.rates import Rates
-from ms_optim.engine.recipe import Recipe
 from ms_optim.engine.rollback import all_or_nothing
 from ms_optim.engine.runner import Runner
-from ms_optim.engine.scalars import Scalars
-from ms_optim.engine.sharded_runner import ShardedRunner
+from ms_optim.engine.settings.checks import NON_NEGATIVE
+from ms_optim.engine.settings.groups import (
+    Group,
+    default_settings,
+    read_group,
+    read_groups,
+    refuse_repeats,
+)
+from ms_optim.engine.settings.loss_scale import DynamicLossScale
+from ms_optim.engine.settings.options import OPTION_NAMES, Options
+from ms_optim.engine.settings.rates import Rates
+from ms_optim.engine.settings.recipe import Recipe
+from ms_optim.engine.sharding.ranks import ranks_that_share
+from ms_optim.engine.sharding.runner import ShardedRunner
+from ms_optim.engine.state import checkpoint
+from ms_optim.engine.state.entries import Derived, Stored
+from ms_optim.engine.state.scalars import Scalars
+from ms_optim.engine.state.windows import Window
 from ms_optim.engine.step import StepTracer
-from ms_optim.engine.windows import Window
 
 _NEEDS = {
     "grad_norm": "clip_norm (inf will do) or skip_nonfinite",

@@ -14,17 +14,17 @@ import numpy as np
 from ms_optim.backends import memory
 from ms_optim.backends.choice import build_backend
 from ms_optim.backends.program import Member, Program
-from ms_optim.engine.checks import is_numeric
-from ms_optim.engine.entries import Stored
-from ms_optim.engine.groups import Group
-from ms_optim.engine.options import Options
-from ms_optim.engine.partition import NOTHING, Runs, load_of, partition
-from ms_optim.engine.ranks import Ranks
-from ms_optim.engine.rates import Rates
-from ms_optim.engine.recipe import Settings, first_value
-from ms_optim.engine.scalars import Scalars
+from ms_optim.engine.settings.checks import is_numeric
+from ms_optim.engine.settings.groups import Group
+from ms_optim.engine.settings.options import Options
+from ms_optim.engine.settings.rates import Rates
+from ms_optim.engine.settings.recipe import Settings, first_value
+from ms_optim.engine.sharding.partition import NOTHING, Runs, load_of, partition
+from ms_optim.engine.sharding.ranks import Ranks
+from ms_optim.engine.state.entries import Stored
+from ms_optim.engine.state.scalars import Scalars
+from ms_optim.engine.state.storage import MASTER, SMALLEST_COMPRESSED, Plain, Storage
 from ms_optim.engine.step import ACCUMULATED, MISSED, SEEN, StepTracer, Traced, Variant
-from ms_optim.engine.storage import MASTER, SMALLEST_COMPRESSED, Plain, Storage
 from ms_optim.language.nodes import Level, Node, Shape
 
 

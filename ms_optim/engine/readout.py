@@ -9,9 +9,9 @@ import numpy as np
 
 from ms_optim.backends import memory
 from ms_optim.backends.program import setting
-from ms_optim.engine.groups import Group
-from ms_optim.engine.messages import gather_on_host
 from ms_optim.engine.plan import Plan
+from ms_optim.engine.settings.groups import Group
+from ms_optim.engine.sharding.messages import gather_on_host
 from ms_optim.engine.step import MISSED
 from ms_optim.language import host, nodes
 from ms_optim.language.functions import F

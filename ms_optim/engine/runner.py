@@ -12,8 +12,8 @@ from mindspore import ops
 from ms_optim.backends import memory
 from ms_optim.backends.generated import EagerCell
 from ms_optim.engine.plan import Plan
-from ms_optim.engine.rates import Rates
-from ms_optim.engine.scalars import Scalars
+from ms_optim.engine.settings.rates import Rates
+from ms_optim.engine.state.scalars import Scalars
 
 
 class Runner(EagerCell):

@@ -18,12 +18,12 @@ from ms_optim.backends.program import (
     only_when_changed,
     setting,
 )
-from ms_optim.engine import modifiers
-from ms_optim.engine.loss_scale import DynamicLossScale, next_scale
-from ms_optim.engine.options import Options
-from ms_optim.engine.rates import Rates
-from ms_optim.engine.scalars import Scalars
-from ms_optim.engine.storage import MASTER, Storage, Weight, storage_of
+from ms_optim.engine.settings import modifiers
+from ms_optim.engine.settings.loss_scale import DynamicLossScale, next_scale
+from ms_optim.engine.settings.options import Options
+from ms_optim.engine.settings.rates import Rates
+from ms_optim.engine.state.scalars import Scalars
+from ms_optim.engine.state.storage import MASTER, Storage, Weight, storage_of
 from ms_optim.language import nodes
 from ms_optim.language.functions import F, RuleFunctions, terms_of_totals
 from ms_optim.language.nodes import Level, Slot

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ms_optim.engine.checks import nearest
+from ms_optim.engine.settings.checks import nearest
 from ms_optim.kge import download
 from ms_optim.kge.rows import LineError
 from ms_optim.kge.triples import (

@@ -8,10 +8,10 @@ from inspect import Parameter
 from numbers import Real
 from typing import Any
 
-from ms_optim.engine import checks, modifiers
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.options import OPTION_NAMES
-from ms_optim.engine.recipe import Recipe
+from ms_optim.engine.settings import checks, modifiers
+from ms_optim.engine.settings.options import OPTION_NAMES
+from ms_optim.engine.settings.recipe import Recipe
 from ms_optim.language.rule import Rule, State
 
 _SUPPLIED = ("p", "g", "t", "lr")

@@ -13,8 +13,8 @@ from typing import Any
 import mindspore as ms
 from mindspore import nn
 
-from ms_optim.engine import checks
-from ms_optim.engine.groups import LR_SCALE, as_dicts
+from ms_optim.engine.settings import checks
+from ms_optim.engine.settings.groups import LR_SCALE, as_dicts
 
 Groups = list[dict[str, Any]]
 _NO_DECAY = {"weight_decay": 0.0}

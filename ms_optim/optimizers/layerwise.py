@@ -10,10 +10,10 @@ from typing import Any
 
 import mindspore as ms
 
-from ms_optim.engine import checks
-from ms_optim.engine.checkpoint import OPTIMIZER_KEY
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.recipe import Recipe, Settings, stock_decay_filter
+from ms_optim.engine.settings import checks
+from ms_optim.engine.settings.recipe import Recipe, Settings, stock_decay_filter
+from ms_optim.engine.state.checkpoint import OPTIMIZER_KEY
 from ms_optim.language.rule import Rule
 from ms_optim.optimizers.adam import ADAM_CHECKS, moment_states
 from ms_optim.rules import layerwise

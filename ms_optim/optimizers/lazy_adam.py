@@ -22,7 +22,11 @@ class LazyAdam(RowUpdates, Adam):
     Kingma and Ba, "Adam: a method for stochastic optimization" (2015).
 
     Args:
-        params: Parameters, or groups of them. The other arguments are those of `Adam`.
+        params: Parameters, or groups of them.
+        learning_rate, beta1, beta2, eps, use_locking, use_nesterov, weight_decay, loss_scale,
+            use_amsgrad, use_lazy, use_offload, eps_after_correction, decoupled_weight_decay:
+            As in `Adam`.
+        **options: See `ms_optim.Optimizer`.
     """
 
     _recipe = Adam._recipe  # Named here, so that checkpoints say LazyAdam.

@@ -10,9 +10,9 @@ import numpy as np
 from mindspore import nn
 
 from ms_optim.backends import memory, transfer
-from ms_optim.engine import checks
-from ms_optim.engine.checkpoint import StateError, require_match
-from ms_optim.engine.groups import as_list, refuse_repeats
+from ms_optim.engine.settings import checks
+from ms_optim.engine.settings.groups import as_list, refuse_repeats
+from ms_optim.engine.state.checkpoint import StateError, require_match
 from ms_optim.rules.lbfgs import Limits, Memory, minimize
 
 _NUMBER = checks.Range(0, fixed=True)

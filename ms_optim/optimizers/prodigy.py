@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ms_optim.engine import checks
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.recipe import Recipe
+from ms_optim.engine.settings import checks
+from ms_optim.engine.settings.recipe import Recipe
 from ms_optim.language.rule import Rule, State
 from ms_optim.optimizers.adam import ADAM_CHECKS, ADAMW_MOMENTS
 from ms_optim.rules import prodigy

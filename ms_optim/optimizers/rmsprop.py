@@ -6,9 +6,9 @@ from typing import Any
 
 import mindspore as ms
 
-from ms_optim.engine import checks
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.recipe import Recipe, Settings, stock_decay_filter
+from ms_optim.engine.settings import checks
+from ms_optim.engine.settings.recipe import Recipe, Settings, stock_decay_filter
 from ms_optim.language.rule import Rule, State
 from ms_optim.optimizers.adam import NO_LOCKING
 from ms_optim.rules.rmsprop import rmsprop

@@ -5,10 +5,11 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ms_optim.engine import checks, readout
-from ms_optim.engine.entries import Derived
+from ms_optim.engine import readout
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.recipe import Recipe, Settings, stock_decay_filter
+from ms_optim.engine.settings import checks
+from ms_optim.engine.settings.recipe import Recipe, Settings, stock_decay_filter
+from ms_optim.engine.state.entries import Derived
 from ms_optim.language.rule import Rule, State
 from ms_optim.rules import sgd
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import mindspore as ms
 
-from ms_optim.engine import checks
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.recipe import Recipe, Settings
+from ms_optim.engine.settings import checks
+from ms_optim.engine.settings.recipe import Recipe, Settings
 from ms_optim.language.nodes import Shape
 from ms_optim.language.rule import Rule, State
 from ms_optim.optimizers.adam import ADAM_CHECKS, ADAMW_MOMENTS, moment_states

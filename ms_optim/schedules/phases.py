@@ -109,7 +109,7 @@ def inverse_sqrt(
     """A straight line up to `peak`, then `peak / sqrt(1 + (step - warmup_steps) / timescale)`.
 
     With the default `timescale`, which is `warmup_steps`, that is `peak * sqrt(warmup_steps /
-    step)`: Vaswani et al., "Attention is all you need" (2017).
+    step)`: Vaswani et al., "Attention is all you need" (2017). The line begins at `start`.
     """
     peak, start = number("peak", peak), number("start", start)
     warmup_steps = count("warmup_steps", warmup_steps)

@@ -14,8 +14,8 @@ from mindspore.common.initializer import initializer
 
 from ms_optim.backends import memory
 from ms_optim.backends.generated import EagerCell
-from ms_optim.engine import checks
-from ms_optim.engine.windows import Window
+from ms_optim.engine.settings import checks
+from ms_optim.engine.state.windows import Window
 from ms_optim.language.nodes import Level, Slot
 from ms_optim.sparse.batches import id_array
 from ms_optim.sparse.callbacks import python_op

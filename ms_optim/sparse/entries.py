@@ -11,8 +11,8 @@ import mindspore as ms
 import numpy as np
 
 from ms_optim.backends import transfer
-from ms_optim.engine.entries import Stored
-from ms_optim.engine.storage import Plain
+from ms_optim.engine.state.entries import Stored
+from ms_optim.engine.state.storage import Plain
 from ms_optim.language.nodes import Slot
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ms_optim.engine import checks
+from ms_optim.engine.settings import checks
 from ms_optim.sparse.backlog import Backlog
 from ms_optim.sparse.batches import check_gradients, gradient_array, id_array
 from ms_optim.sparse.kernel import kernel_for

@@ -7,10 +7,10 @@ from typing import Any
 
 import mindspore as ms
 
-from ms_optim.engine.groups import Group
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.recipe import recipe_of
-from ms_optim.engine.windows import Window
+from ms_optim.engine.settings.groups import Group
+from ms_optim.engine.settings.recipe import recipe_of
+from ms_optim.engine.state.windows import Window
 from ms_optim.sparse.embedding import HostEmbedding, Lookups, embedding_of, split
 from ms_optim.sparse.table_step import DeviceTableStep, HostTableStep, StepWithTables, TableStep
 

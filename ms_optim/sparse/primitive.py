@@ -15,8 +15,8 @@ from mindspore import Tensor, ops
 
 from ms_optim._mindspore import without_gradients
 from ms_optim.backends import memory
-from ms_optim.backends import primitive_ops as op
 from ms_optim.backends.generated import EagerCell, OwnGraph, Source, sequence
+from ms_optim.backends.primitive import operations as op
 from ms_optim.backends.program import GRADIENT
 from ms_optim.language.nodes import TRUE, Level, Node, Slot, is_element, load
 from ms_optim.sparse.batches import Waiting, gradient_array

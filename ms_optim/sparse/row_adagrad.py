@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ms_optim.engine import checks
-from ms_optim.engine.recipe import Recipe, Settings
+from ms_optim.engine.settings import checks
+from ms_optim.engine.settings.recipe import Recipe, Settings
 from ms_optim.language.rule import Rule, State
 from ms_optim.rules.row_adagrad import row_adagrad
 from ms_optim.sparse.optimizer import RowUpdates

@@ -11,10 +11,10 @@ import numpy as np
 
 from ms_optim.backends.choice import requested_backend
 from ms_optim.backends.memory import to_numpy
-from ms_optim.engine.checkpoint import StateError
-from ms_optim.engine.groups import default_settings
-from ms_optim.engine.options import OPTION_NAMES
-from ms_optim.engine.recipe import recipe_of, signature_defaults
+from ms_optim.engine.settings.groups import default_settings
+from ms_optim.engine.settings.options import OPTION_NAMES
+from ms_optim.engine.settings.recipe import recipe_of, signature_defaults
+from ms_optim.engine.state.checkpoint import StateError
 from ms_optim.sparse.batches import id_array
 from ms_optim.sparse.trace import StandIn, array_name, trace_rows
 

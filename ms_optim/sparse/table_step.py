@@ -17,12 +17,12 @@ from mindspore import ops
 
 from ms_optim.backends import memory
 from ms_optim.backends.generated import EagerCell
-from ms_optim.engine import modifiers
-from ms_optim.engine.checks import is_numeric
-from ms_optim.engine.entries import Stored
-from ms_optim.engine.groups import Group
-from ms_optim.engine.options import Options
-from ms_optim.engine.scalars import Scalars
+from ms_optim.engine.settings import modifiers
+from ms_optim.engine.settings.checks import is_numeric
+from ms_optim.engine.settings.groups import Group
+from ms_optim.engine.settings.options import Options
+from ms_optim.engine.state.entries import Stored
+from ms_optim.engine.state.scalars import Scalars
 from ms_optim.language.rule import Rule, State
 from ms_optim.language.symbols import read
 from ms_optim.sparse.batches import Waiting

@@ -9,9 +9,9 @@ from typing import Any
 import mindspore as ms
 
 from ms_optim.backends.program import GRADIENT, Store, only_when_changed, weight_slot
-from ms_optim.engine import modifiers
-from ms_optim.engine.checks import is_numeric
-from ms_optim.engine.recipe import Settings, first_value
+from ms_optim.engine.settings import modifiers
+from ms_optim.engine.settings.checks import is_numeric
+from ms_optim.engine.settings.recipe import Settings, first_value
 from ms_optim.language import nodes
 from ms_optim.language.functions import RuleFunctions
 from ms_optim.language.nodes import TRUE, Level, Node, Slot

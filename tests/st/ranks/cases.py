@@ -11,7 +11,7 @@ import numpy as np
 from mindspore import communication, nn
 
 import ms_optim
-from ms_optim.engine import messages, shard_files
+from ms_optim.engine.sharding import messages, shard_files
 from tests import support
 from tests.table import ROWS
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ms_optim.backends.choice import requested_backend
-from ms_optim.engine import checks
-from ms_optim.engine.loss_scale import DynamicLossScale
+from ms_optim.engine.settings import checks
+from ms_optim.engine.settings.loss_scale import DynamicLossScale
 
 _LIMIT = checks.optional(checks.Range(0, math.inf, includes_low=False, includes_high=True))
 

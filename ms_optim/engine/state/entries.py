@@ -10,8 +10,8 @@ import numpy as np
 
 from ms_optim.backends import memory
 from ms_optim.backends.layout import Layout
-from ms_optim.engine.partition import Runs
-from ms_optim.engine.storage import Plain, Storage
+from ms_optim.engine.sharding.partition import Runs
+from ms_optim.engine.state.storage import Plain, Storage
 from ms_optim.language import host, nodes
 from ms_optim.language.nodes import BLOCK, Level, Shape, Slot
 from ms_optim.language.symbols import as_number, read

@@ -11,16 +11,16 @@ from mindspore import ops
 
 from ms_optim._mindspore import without_gradients
 from ms_optim.backends import memory, transfer
-from ms_optim.backends import primitive_ops as op
 from ms_optim.backends.exchange import Fence, OrderedAllGather
 from ms_optim.backends.generated import EagerCell, Source, sequence
-from ms_optim.engine.messages import HostGather, Piece, plan_messages
-from ms_optim.engine.partition import Runs
+from ms_optim.backends.primitive import operations as op
 from ms_optim.engine.plan import Plan
-from ms_optim.engine.ranks import Ranks
-from ms_optim.engine.rates import Rates
 from ms_optim.engine.runner import Runner
-from ms_optim.engine.scalars import Scalars
+from ms_optim.engine.settings.rates import Rates
+from ms_optim.engine.sharding.messages import HostGather, Piece, plan_messages
+from ms_optim.engine.sharding.partition import Runs
+from ms_optim.engine.sharding.ranks import Ranks
+from ms_optim.engine.state.scalars import Scalars
 
 _slice, _concat, _zeros = ops.Slice(), ops.Concat(0), ops.Zeros()
 

@@ -9,7 +9,7 @@ import mindspore as ms
 import numpy as np
 
 from ms_optim.backends import memory
-from ms_optim.engine.entries import Derived, Stored
+from ms_optim.engine.state.entries import Derived, Stored
 
 
 class Window(ms.Parameter, ms.Tensor):

@@ -10,10 +10,10 @@ import mindspore as ms
 import numpy as np
 
 from ms_optim.backends import memory, transfer
-from ms_optim.engine.entries import Derived, Stored
-from ms_optim.engine.messages import gather_on_host
-from ms_optim.engine.ranks import Ranks
-from ms_optim.engine.scalars import Scalars
+from ms_optim.engine.sharding.messages import gather_on_host
+from ms_optim.engine.sharding.ranks import Ranks
+from ms_optim.engine.state.entries import Derived, Stored
+from ms_optim.engine.state.scalars import Scalars
 
 FORMAT = 1
 FORMAT_KEY, OPTIMIZER_KEY = "ms_optim.format", "ms_optim.optimizer"

@@ -14,8 +14,8 @@ from mindspore import nn
 
 from ms_optim.backends.memory import to_numpy
 from ms_optim.backends.program import Store
-from ms_optim.engine.groups import Group
-from ms_optim.engine.scalars import Scalars
+from ms_optim.engine.settings.groups import Group
+from ms_optim.engine.state.scalars import Scalars
 from ms_optim.language.formats import rounded
 from ms_optim.language.functions import F
 from ms_optim.language.symbols import Symbol, as_node

@@ -12,12 +12,14 @@ import numpy as np
 from mindspore import nn, ops
 
 from ms_optim.backends import memory, transfer
-from ms_optim.engine import checkpoint, checks, shard_files
-from ms_optim.engine.checkpoint import StateError, Unread
-from ms_optim.engine.entries import Stored
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.ranks import ranks_of_job
-from ms_optim.engine.shard_files import Part
+from ms_optim.engine.settings import checks
+from ms_optim.engine.sharding import shard_files
+from ms_optim.engine.sharding.ranks import ranks_of_job
+from ms_optim.engine.sharding.shard_files import Part
+from ms_optim.engine.state import checkpoint
+from ms_optim.engine.state.checkpoint import StateError, Unread
+from ms_optim.engine.state.entries import Stored
 
 _STATE, _WEIGHTS = "state", "weights"
 

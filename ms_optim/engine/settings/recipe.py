@@ -9,7 +9,7 @@ from typing import Any
 
 import mindspore as ms
 
-from ms_optim.engine.checks import Check
+from ms_optim.engine.settings.checks import Check
 from ms_optim.language.rule import Rule, State
 from ms_optim.schedules.base import Schedule
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ms_optim.engine import checks
+from ms_optim.engine.settings import checks
 from ms_optim.language.functions import F
 from ms_optim.language.symbols import Symbol
 

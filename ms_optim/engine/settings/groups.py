@@ -11,9 +11,9 @@ import mindspore as ms
 
 from ms_optim import schedules
 from ms_optim.backends.gradients import FLOAT_DTYPES
-from ms_optim.engine import checks, modifiers
-from ms_optim.engine.options import OPTION_NAMES
-from ms_optim.engine.recipe import Recipe, Settings, recipe_of, signature_defaults
+from ms_optim.engine.settings import checks, modifiers
+from ms_optim.engine.settings.options import OPTION_NAMES
+from ms_optim.engine.settings.recipe import Recipe, Settings, recipe_of, signature_defaults
 
 LR_SCALE = checks.Range(0, fixed=True)
 _STRUCTURE = ("params", "rule", "lr_scale")  # The keys of a group that no rule sees.

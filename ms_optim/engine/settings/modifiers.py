@@ -8,9 +8,9 @@ from typing import Any
 
 import mindspore as ms
 
-from ms_optim.engine import checks
-from ms_optim.engine.checks import Check
-from ms_optim.engine.recipe import Settings
+from ms_optim.engine.settings import checks
+from ms_optim.engine.settings.checks import Check
+from ms_optim.engine.settings.recipe import Settings
 from ms_optim.language.rule import Rule
 from ms_optim.rules import modifiers
 

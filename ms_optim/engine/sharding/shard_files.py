@@ -25,8 +25,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from ms_optim.engine.checkpoint import StateError, Unread
-from ms_optim.engine.ranks import Ranks
+from ms_optim.engine.sharding.ranks import Ranks
+from ms_optim.engine.state.checkpoint import StateError, Unread
 
 _FORMAT = 1
 _MANIFEST, _INDEX = "manifest.json", "index.json"

@@ -1,0 +1,1 @@
+"""State divided among the ranks of a job."""

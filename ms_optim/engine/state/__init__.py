@@ -1,0 +1,1 @@
+"""What a step keeps: its formats in memory, its names, and its checkpoints."""
