@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 
 
 def private(module: str, path: str, fallback: Any) -> Any:
@@ -19,6 +20,14 @@ def private(module: str, path: str, fallback: Any) -> Any:
         return attrgetter(path)(importlib.import_module(module))
     except (ImportError, AttributeError):
         return fallback
+
+
+def require_supported_numpy() -> None:
+    """MindSpore declares NumPy 2 as allowed, so installing something else can bring it in."""
+    if int(np.__version__.split(".")[0]) >= 2:
+        raise RuntimeError(
+            f"MindSpore fails at random with NumPy {np.__version__}; run: pip install 'numpy<2'"
+        )
 
 
 def _has_view_layout(tensor: ms.Tensor) -> bool:

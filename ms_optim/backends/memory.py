@@ -10,6 +10,8 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
+from ms_optim._mindspore import require_supported_numpy
+
 DTYPES = {
     "float32": ms.float32,
     "float16": ms.float16,
@@ -36,6 +38,7 @@ def held_as(dtype: str) -> str:
 
 @functools.cache
 def numpy_dtype(dtype: str) -> np.dtype:
+    require_supported_numpy()  # All state is allocated through here.
     if dtype == "bfloat16":
         return ms.Tensor(np.zeros(1, np.float32), ms.bfloat16).asnumpy().dtype
     return np.dtype(dtype)

@@ -12,6 +12,7 @@ from pathlib import Path
 import mindspore as ms
 
 import ms_optim
+from ms_optim.backends.fused import compilers
 from ms_optim.backends.fused.library import thread_count
 from ms_optim.backends.memory import device_target
 from ms_optim.bench import measure, report
@@ -64,6 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise ValueError(
                 f"MindSpore cannot use the {arguments.device}; `ms-optim doctor` says why"
             ) from error
+    compilers.cpu_compiler()  # The limit's loop needs one, whichever backend runs.
     setting = {
         "ms_optim": ms_optim.__version__,
         "mindspore": ms.__version__,

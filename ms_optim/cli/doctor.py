@@ -15,6 +15,7 @@ import mindspore as ms
 import numpy as np
 
 import ms_optim
+from ms_optim._mindspore import require_supported_numpy
 from ms_optim.backends.fused import cache, compilers, inspector
 from ms_optim.backends.fused.library import thread_count
 from ms_optim.backends.memory import device_target
@@ -31,10 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _numpy() -> str:
-    if int(np.__version__.split(".")[0]) >= 2:
-        raise _Problem(
-            f"{np.__version__}, with which MindSpore fails at random; run: pip install 'numpy<2'"
-        )
+    require_supported_numpy()
     return np.__version__
 
 

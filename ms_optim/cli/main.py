@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(words)
     try:
         return command.run(arguments)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ms_optim.FusedUnavailableError) as error:
         print(f"ms-optim: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -73,3 +73,9 @@ def test_a_file_that_cannot_be_written_is_refused_first(tiny, tmp_path, capsys, 
     assert main([*tiny, flag, str(tmp_path / name)]) == 1
     printed = capsys.readouterr()
     assert cause in printed.err and not printed.out
+
+
+def test_without_a_compiler_it_says_what_to_install(tiny, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert main(tiny) == 1
+    assert "install g++" in capsys.readouterr().err

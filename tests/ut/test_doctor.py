@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+import ms_optim
+from ms_optim.backends import memory
 from ms_optim.cli.main import main
 from tests import support
 
@@ -27,6 +29,13 @@ def test_numpy_2_and_no_compiler(capsys, monkeypatch, without_a_card):
     monkeypatch.setenv("NVCC", "no-such-compiler")
     found = problems(capsys)
     assert "pip install 'numpy<2'" in found and "'no-such-compiler' is no program; install" in found
+
+
+def test_an_optimizer_names_numpy_2_as_the_cause(monkeypatch):
+    monkeypatch.setattr(np, "__version__", "2.1.0")
+    memory.numpy_dtype.cache_clear()
+    with pytest.raises(RuntimeError, match=r"NumPy 2\.1\.0; run: pip install 'numpy<2'"):
+        ms_optim.AdamW(support.parameters())
 
 
 @pytest.mark.skipif(support.DEVICE != "CPU", reason="here the plugin loads")
