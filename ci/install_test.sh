@@ -7,13 +7,20 @@ root=$PWD scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 unset PYTHONPATH
-
+export MS_OPTIM_CACHE=$scratch/cache
 git clone --quiet "$root" source
+
+# An empty environment shows a requirement that is not declared.
 "$PYTHON" -m build --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; }
-for origin in dist/*.whl "git+file://$root"; do
-  rm -rf installed
-  "$PYTHON" -m pip install --quiet --no-deps --target installed "$origin"
-  PYTHONPATH=$scratch/installed MS_OPTIM_CACHE=$scratch/installed/cache "$PYTHON" - <<'PYTHON'
+"$PYTHON" -m venv empty
+empty/bin/python -m pip install --quiet dist/*.whl
+empty/bin/ms-optim doctor
+for command in schedule kge bench; do empty/bin/ms-optim "$command" --help >/dev/null; done
+sed -n '/^```python$/,/^```$/{/^```/!p}' source/README.md >readme.py
+empty/bin/python readme.py | grep "AdamW after 80 updates"
+
+"$PYTHON" -m pip install --quiet --no-deps --target installed "git+file://$root"
+PYTHONPATH=$scratch/installed "$PYTHON" - <<'PYTHON'
 import importlib.resources, os, runpy, sys
 import ms_optim
 
@@ -22,4 +29,3 @@ assert (importlib.resources.files("ms_optim") / "py.typed").is_file()
 sys.argv = ["digits.py", "--mode", "graph"]
 runpy.run_path("source/examples/digits.py", run_name="__main__")
 PYTHON
-done
