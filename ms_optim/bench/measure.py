@@ -16,7 +16,7 @@ import numpy as np
 from ms_optim.backends.scratch import folder_of_this_process
 from ms_optim.bench import contenders, footprint, limit, workloads
 from ms_optim.bench.contenders import gradients_of, in_mindspore, our_optimizer, parameters_of
-from ms_optim.bench.timing import Contender, in_turns
+from ms_optim.bench.timing import Contender, Following, in_turns
 from ms_optim.engine.optimizer import Optimizer
 
 PEERS = ("torch", "stock")
@@ -86,7 +86,8 @@ def measure(
             "limit": limit.moving_bytes(streams, sum(array.size for array in start)),
         }
         if mode == "graph":
-            entrants["empty"] = in_mindspore(limit.EmptyUpdate(weights), gradients, mode)
+            empty = in_mindspore(limit.EmptyUpdate(weights), gradients, mode)
+            entrants["empty"] = Following(entrants["limit"], empty)
         variant = failure = None
         if "torch" in peers and (found := contenders.fastest_in_torch(name, start, slopes)):
             variant, entrants["torch"] = found

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 _TURN_SECONDS = 0.06
+_MOST_FOLLOWING = 3  # Steps in a turn, each of which may wait for a long one.
 _REST_SECONDS = 0.03  # Thread pools spin after their work, and would slow the next contender.
 
 
@@ -24,6 +25,21 @@ class Contender:
         self.wait()
         self.steps_taken += steps
         return (time.perf_counter() - start) / steps
+
+
+class Following(Contender):
+    """Times `timed` with the caches as a step of `first` leaves them. That step is not timed."""
+
+    def __init__(self, first: Contender, timed: Contender) -> None:
+        super().__init__(timed.step, timed.wait)
+        self._first = first
+
+    def seconds_per_step(self, steps: int) -> float:
+        times = []
+        for _ in range(min(steps, _MOST_FOLLOWING)):
+            self._first.seconds_per_step(1)
+            times.append(super().seconds_per_step(1))
+        return statistics.fmean(times)
 
 
 def in_turns(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:

@@ -83,9 +83,9 @@ def run(arguments: argparse.Namespace) -> int:
         )
         print(report.row(results[-1]), flush=True)
         gc.collect()
-    for name, failure in dict.fromkeys((each.optimizer, each.stock_failure) for each in results):
-        if failure:
-            print(f"The stock {name} fails: {failure}")
+    failures = {each.optimizer: each.stock_failure for each in results if each.stock_failure}
+    for name, failure in failures.items():
+        print(f"The stock {name} fails: {failure}")
     if arguments.json:
         rows = [dataclasses.asdict(result) for result in results]
         arguments.json.write_text(json.dumps({**setting, "results": rows}, indent=1) + "\n")

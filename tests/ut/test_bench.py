@@ -2,12 +2,14 @@
 
 import json
 import math
+from functools import partial
+from types import SimpleNamespace
 
 import mindspore as ms
 import pytest
 
 import ms_optim
-from ms_optim.bench import limit, measure, workloads
+from ms_optim.bench import limit, measure, timing, workloads
 from ms_optim.cli.main import main
 from tests import support
 
@@ -36,6 +38,14 @@ def test_bytes_that_a_step_must_move(name, dtype, settings, expected):
     optimizer = getattr(ms_optim, name)(support.parameters(dtype=dtype), 0.1, **settings)
     support.run(optimizer, 3)
     assert limit.bytes_per_element(limit.streams_of(optimizer)) == expected
+
+
+def test_a_following_step_is_timed_without_the_one_before(monkeypatch):
+    clock = []
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(clock)))
+    first, timed = (timing.Contender(partial(clock.append, seconds)) for seconds in (100, 2))
+    assert timing.Following(first, timed).seconds_per_step(2) == 2
+    assert clock == [100, 2, 100, 2]
 
 
 @pytest.fixture
