@@ -18,7 +18,7 @@ from ms_optim.backends.program import Member, Program
 from ms_optim.language.nodes import BLOCK, Level, Slot
 
 _ALIGNMENT = 16  # Elements: a cache line of float32.
-_STACK_LIMIT = 1 << 22  # Elements: bounds the temporaries of primitive ops.
+_STACK_LIMIT = 1 << 22  # Elements: bounds the size of each temporary of primitive ops.
 
 
 def blocks_in(length: int) -> int:

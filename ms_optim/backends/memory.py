@@ -82,7 +82,7 @@ def to_numpy(value: Any) -> np.ndarray:
 def from_float32(array: np.ndarray, dtype: str) -> np.ndarray:
     """Rounded to the nearest value of `dtype`, ties to even."""
     if dtype != "bfloat16":
-        return np.asarray(array).astype(held_as(dtype))
+        return np.asarray(array, held_as(dtype))
     flat = np.ascontiguousarray(array, np.float32).reshape(-1)
     bits = flat.view(np.uint32)
     nearest = np.where(np.isnan(flat), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)

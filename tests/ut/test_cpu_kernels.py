@@ -128,6 +128,18 @@ def test_state_that_is_unused_or_compressed_takes_no_more_memory(name, options, 
     assert (resident_bytes() - before) / (300 * 30_000) < most
 
 
+@pytest.mark.parametrize("shapes", [[(4_000_000,)], [(1_000_000,)] * 4])
+def test_the_primitive_backend_keeps_no_tables_for_broadcasts(shapes):
+    optimizers = [
+        ms_optim.AdamW(support.parameters(shapes), backend=backend) for backend in support.BACKENDS
+    ]
+    fused = support.run(optimizers[0], 2)
+    before = resident_bytes()
+    primitive = support.run(optimizers[1], 2)
+    assert (resident_bytes() - before) / 4_000_000 < 100
+    support.assert_same(primitive, fused)
+
+
 def test_steps_allocate_nothing_that_lasts():
     optimizer = ms_optim.Lamb(
         support.parameters([(20_000,)]), 1e-3, skip_nonfinite=True, backend="fused"

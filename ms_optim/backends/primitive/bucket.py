@@ -17,6 +17,9 @@ from ms_optim.language.nodes import BLOCK, TRUE, Level, Node, Slot, is_element
 if TYPE_CHECKING:
     from ms_optim.backends.primitive.step import StepWriter
 
+_SELECTING = ("where", "max", "min")
+_FEW_ELEMENTS = 4096  # For fewer, the tables cost less than the ops that would avoid them.
+
 Target = Union[ms.Parameter, tuple[ms.Parameter, ...]]  # A buffer, or a bucket's weights.
 
 
@@ -92,12 +95,19 @@ class BucketWriter:
         step, source = self.step, self.source
         values: dict[Node, str] = {}
         loaded: dict[Slot, str] = {}
+        latest = "True"
 
         def element(found: Node) -> str:
             if found not in values:
                 scalar = self.scalar(found)
                 values[found] = scalar if found.is_truth else step.cast(scalar, "float32")
             return values[found]
+
+        def operand(found: Node, selects: bool) -> str:
+            is_column = found.level is Level.TENSOR and self.shape[0] > 1
+            if is_element(found) or not (selects or is_column):
+                return element(found)
+            return self.unbroadcast(element(found), latest)
 
         def load(slot: Slot) -> str:
             if slot not in loaded:
@@ -113,7 +123,9 @@ class BucketWriter:
                     op.noise, self.scalar(found.args[0]), first.start, first.stop
                 )
             else:
-                values[found] = self.element_value(found, [element(arg) for arg in found.args])
+                args = [operand(arg, found.op in _SELECTING) for arg in found.args]
+                values[found] = self.element_value(found, args)
+            latest = values[found]
         results = []
         for total in work.sums:
             left, right = (
@@ -131,8 +143,8 @@ class BucketWriter:
         for store in work.stores:
             value = step.guarded(
                 store,
-                element(store.value),
-                self.scalar(store.when),
+                operand(store.value, store.when is not TRUE),
+                operand(store.when, True),
                 lambda slot=store.slot: load(slot),
             )
             if store.when is TRUE and is_element(store.value) and not store.value.args:
@@ -143,6 +155,16 @@ class BucketWriter:
 
     def full(self, value: str) -> str:
         return self.source.call(op.spread, value, self.shape)
+
+    def unbroadcast(self, scalar: str, after: str) -> str:
+        """`scalar` in the bucket's shape, made only once `after` is, so that few exist at a time.
+
+        On CPU an op that broadcasts keeps tables of 16 or 24 bytes for each element for ever. Only
+        arithmetic with a single number does not.
+        """
+        if self.bucket.elements < _FEW_ELEMENTS:
+            return scalar
+        return self.full(self.source.call(op.depend, scalar, after))
 
     def element_value(self, found: Node, args: list[str]) -> str:
         if found.op == "pow":  # In float32, MindSpore's last bit depends on how threads share it.
@@ -167,7 +189,10 @@ class BucketWriter:
             rows = source.assign(f"{rows}[:, {first.start}:{first.stop}]")
         if slot == GRADIENT:
             present = self.values.get(PRESENT) or self.tensor_value(PRESENT)
-            return source.call(op.select, present, rows, step.constant(0.0, "float32"))
+            present, zero = (
+                self.unbroadcast(each, rows) for each in (present, step.constant(0.0, "float32"))
+            )
+            return source.call(op.select, present, rows, zero)
         return rows
 
     def whole_rows(self, slot: Slot) -> str:
