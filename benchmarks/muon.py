@@ -70,7 +70,7 @@ def compare(width: int, layers: int, rounds: int, mode: str) -> None:
     }
     require_agreement(entrants, weights)
     times = in_turns({name: contender for name, (contender, _) in entrants.items()}, rounds)
-    cells = " | ".join(f"{each:.1f}" for each in times.values())
+    cells = " | ".join(f"{times.milliseconds(name):.1f}" for name in entrants)
     print(f"| {width} | {mode} | {cells} |", flush=True)
 
 

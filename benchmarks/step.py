@@ -25,7 +25,7 @@ from ms_optim.bench.contenders import (
     wait_for_mindspore,
 )
 from ms_optim.bench.measure import empty_cache, first_steps, in_mode
-from ms_optim.bench.timing import Contender, in_turns
+from ms_optim.bench.timing import Contender, Times, in_turns
 
 ROUNDS = 15
 OPTIONS = {
@@ -51,11 +51,11 @@ def tensors(shapes: list, mode: str) -> tuple[ms.ParameterTuple, Sequence[ms.Ten
     return parameters_of(weights), gradients_of(gradients, mode)
 
 
-def report(title: str, times: dict[str, float], unit: str = "ms") -> None:
-    first = next(iter(times.values()))
+def report(title: str, times: Times) -> None:
     print(title)
-    for name, value in times.items():
-        print(f"  {name:32}{value:9.2f} {unit}  {value / first:6.2f}x", flush=True)
+    for name in times.seconds:
+        ratio = times.ratio(name, next(iter(times.seconds)))
+        print(f"  {name:32}{times.milliseconds(name):9.2f} ms  {ratio:6.2f}x", flush=True)
 
 
 def first_step(name: str, shapes: list, mode: str, **options: object) -> tuple[Contender, float]:
@@ -87,16 +87,18 @@ def growth(mode: str) -> None:
             f"AdamW step, {mode}",
             in_turns({label: each[0] for label, each in built.items()}, ROUNDS),
         )
-        report(f"AdamW first step, {mode}", {label: each[1] for label, each in built.items()}, "s")
+        report(
+            f"AdamW first step, {mode}", Times({label: [each[1]] for label, each in built.items()})
+        )
 
 
 def compile_times(mode: str) -> None:
     shapes = [(1024,)] * 1000
     times = {
-        backend: first_step("ASGD", shapes, mode, backend=backend)[1]
+        backend: [first_step("ASGD", shapes, mode, backend=backend)[1]]
         for backend in ("fused", "primitive")
     }
-    report(f"ASGD on 1,000 tensors, first step with an empty cache, {mode}", times, "s")
+    report(f"ASGD on 1,000 tensors, first step with an empty cache, {mode}", Times(times))
 
 
 def training(mode: str, batch: int = 32, width: int = 2048, layers: int = 6) -> None:

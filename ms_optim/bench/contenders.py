@@ -115,5 +115,5 @@ def fastest_in_torch(
     variants = {flag: variant(**{flag: True}) for flag in ("foreach", "fused") if flag in accepted}
     variants["loop"] = variant(foreach=False) if "foreach" in accepted else variant()
     times = in_turns(variants, rounds=2)
-    fastest = min(times, key=times.__getitem__)
+    fastest = min(variants, key=times.milliseconds)
     return fastest, variants[fastest]

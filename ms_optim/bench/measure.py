@@ -40,6 +40,7 @@ class Result:
     torch_variant: str | None
     stock: float | None
     stock_failure: str | None
+    ratios: dict[str, float]  # Of the limit's and the peers' times to ours.
     first_step_seconds: float
     state_bytes: int
     peak_bytes: int | None
@@ -96,7 +97,10 @@ def measure(
                 entrants.update(_stock(name, start, gradients, mode))
             except (RuntimeError, ValueError, TypeError) as error:
                 failure = next(line for line in str(error).splitlines() if line.strip("- "))
-        times = in_turns(entrants, rounds)
+        turns = in_turns(entrants, rounds)
+        times = {name: turns.milliseconds(name) for name in entrants}
+        ratios = {name: turns.ratio(name, "ours") for name in ("limit", *PEERS) if name in entrants}
+        entrants.clear()  # The replay needs their memory.
         error_of_weights = _replay_error(name, optimizer, start, slopes, ours.steps_taken)
     return Result(
         name,
@@ -112,6 +116,7 @@ def measure(
         variant,
         times.get("stock"),
         failure,
+        ratios,
         first_step,
         sum(entry.bytes for entry in optimizer._plan.entries),
         peak,

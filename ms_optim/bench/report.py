@@ -40,8 +40,9 @@ def heading() -> str:
 
 
 def row(result: Result) -> str:
-    def peer(time: float | None) -> str:
-        return "-" if time is None else f"{time:.2f} ({time / result.ours:.1f}x)"
+    def peer(name: str) -> str:
+        time = getattr(result, name)
+        return "-" if time is None else f"{time:.2f} ({result.ratios[name]:.1f}x)"
 
     return _line(
         [
@@ -50,10 +51,10 @@ def row(result: Result) -> str:
             result.dtype,
             result.mode,
             f"{result.ours:.2f}",
-            f"{result.limit / result.ours:.0%}",
+            f"{result.ratios['limit']:.0%}",
             "-" if result.empty_graph is None else f"{result.empty_graph:.2f}",
-            f"{peer(result.torch)} {result.torch_variant or ''}",
-            "fails" if result.stock_failure else peer(result.stock),
+            f"{peer('torch')} {result.torch_variant or ''}",
+            "fails" if result.stock_failure else peer("stock"),
             f"{result.first_step_seconds:.1f}",
             f"{result.state_bytes / 1e6:.0f}",
             "-" if result.peak_bytes is None else f"{result.peak_bytes / 1e6:.0f}",

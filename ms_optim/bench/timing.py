@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from operator import truediv
 
 _TURN_SECONDS = 0.06
 _MOST_FOLLOWING = 3  # Steps in a turn, each of which may wait for a long one.
@@ -42,8 +43,20 @@ class Following(Contender):
         return statistics.fmean(times)
 
 
-def in_turns(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
-    """Milliseconds a step, as the median of the rounds. A turn starts with an untimed step."""
+@dataclass
+class Times:
+    seconds: dict[str, list[float]]  # Of a step, for each contender in each round.
+
+    def milliseconds(self, name: str) -> float:
+        return 1e3 * statistics.median(self.seconds[name])
+
+    def ratio(self, name: str, to: str) -> float:
+        """Taken within each round: a machine's speed can change by half from one to the next."""
+        return statistics.median(map(truediv, self.seconds[name], self.seconds[to]))
+
+
+def in_turns(contenders: Mapping[str, Contender], rounds: int) -> Times:
+    """A turn starts with an untimed step."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for contender in contenders.values():
         contender.seconds_per_step(2)
@@ -52,4 +65,4 @@ def in_turns(contenders: Mapping[str, Contender], rounds: int) -> dict[str, floa
             time.sleep(_REST_SECONDS)
             steps = round(_TURN_SECONDS / contender.seconds_per_step(1))
             times[name].append(contender.seconds_per_step(min(max(steps, 2), 100)))
-    return {name: 1e3 * statistics.median(each) for name, each in times.items()}
+    return Times(times)

@@ -40,6 +40,12 @@ def test_bytes_that_a_step_must_move(name, dtype, settings, expected):
     assert limit.bytes_per_element(limit.streams_of(optimizer)) == expected
 
 
+def test_a_ratio_is_taken_within_each_round():
+    # The machine slows to half its speed in the middle of the second round.
+    times = timing.Times({"ours": [3, 3, 6], "peer": [6, 12, 12]})
+    assert (times.ratio("peer", "ours"), times.milliseconds("peer")) == (2, 12_000)
+
+
 def test_a_following_step_is_timed_without_the_one_before(monkeypatch):
     clock = []
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(clock)))
