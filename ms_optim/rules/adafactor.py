@@ -63,7 +63,7 @@ def _factored(
     tall, wide = rows.reshape((-1, height, 1)), columns.reshape((-1, 1, width))
     # Roots come first: a row of zero gradients holds 1e-30, and a quotient of that underflows.
     tall = ops.sqrt(stacks.mean_along(tall, 1)) / ops.sqrt(tall)
-    return (tall * (1 / ops.sqrt(wide))).reshape(square.shape), rows, columns
+    return stacks.product(tall, 1 / ops.sqrt(wide)).reshape(square.shape), rows, columns
 
 
 def _averaged(old: Tensor, new: Tensor, kept: Tensor, added: Tensor) -> Tensor:

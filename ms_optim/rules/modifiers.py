@@ -10,6 +10,7 @@ from ms_optim.language import nodes
 from ms_optim.language.rule import Rule, State, call_by_name
 from ms_optim.language.symbols import Value, as_number
 from ms_optim.rules.decay import effective_gradient, is_multiple_of, without_decoupled_decay
+from ms_optim.rules.stacks import for_each_row
 from ms_optim.rules.typing import Functions, Update, X
 
 
@@ -41,7 +42,7 @@ def maximizing(rule: Rule) -> Rule:
 
 
 def _without_row_means(stack: Any) -> Any:
-    return stack - stack.mean(tuple(range(2, stack.ndim)), keep_dims=True)
+    return stack - for_each_row(stack, stack.mean(tuple(range(2, stack.ndim))))
 
 
 def centralized(rule: Rule) -> Rule:

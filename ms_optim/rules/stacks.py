@@ -46,8 +46,17 @@ def plus_identity(squares: Tensor, scale: float) -> Tensor:
     return rows.reshape(squares.shape)
 
 
+def for_each_row(rows: Tensor, values: Tensor) -> Tensor:
+    """One of `values` all along each row.
+
+    On CPU, an op that broadcasts keeps 16 or 24 bytes of indices for each element, for ever.
+    """
+    column = ops.depend(values, rows).reshape((-1, 1))  # Not before it is needed.
+    return ops.tile(column, (1, rows.size // values.size)).reshape(rows.shape)
+
+
 def each_scaled(stack: Tensor, factors: Tensor) -> Tensor:
-    return stack * factors.reshape((-1,) + (1,) * (stack.ndim - 1))
+    return stack * (factors.reshape(()) if factors.size == 1 else for_each_row(stack, factors))
 
 
 def with_gram(statistics: Tensor, x: Tensor, axis: int, kept: Tensor, added: Tensor) -> Tensor:

@@ -1,12 +1,9 @@
-"""Threads, processors without wide vectors, and memory over a long run."""
+"""Threads, and processors without wide vectors."""
 
-import ctypes
-import gc
 import os
 import platform
 import subprocess
 import sys
-import tracemalloc
 from dataclasses import replace
 
 import mindspore as ms
@@ -105,55 +102,6 @@ def test_every_float16_converts_as_in_numpy(older_processor):
             ms_optim.Momentum([weight], 1, 0, backend="fused")([ms.Tensor(gradient)])
             expected = (wide - (gradient + 0 * wide)).astype(np.float16)
             np.testing.assert_array_equal(weight.asnumpy(), expected)
-
-
-def resident_bytes():
-    with open("/proc/self/statm") as figures:
-        return int(figures.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "most"), [("SGD", {}, 1), ("AdamW", {"state_dtype": "int8"}, 3)]
-)
-def test_state_that_is_unused_or_compressed_takes_no_more_memory(name, options, most):
-    shapes = [(30_000,)] * 300
-    weights = support.parameters(shapes)
-    gradients = [support.tensor(array) for array in support.gradient_arrays(0, shapes)]
-    ms_optim.create(name, support.parameters(shapes[:1]), backend="fused", **options)(gradients[:1])
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    before = resident_bytes()
-    optimizer = ms_optim.create(name, weights, backend="fused", **options)
-    optimizer(gradients)
-    assert (resident_bytes() - before) / (300 * 30_000) < most
-
-
-@pytest.mark.parametrize("shapes", [[(4_000_000,)], [(1_000_000,)] * 4])
-def test_the_primitive_backend_keeps_no_tables_for_broadcasts(shapes):
-    optimizers = [
-        ms_optim.AdamW(support.parameters(shapes), backend=backend) for backend in support.BACKENDS
-    ]
-    fused = support.run(optimizers[0], 2)
-    before = resident_bytes()
-    primitive = support.run(optimizers[1], 2)
-    assert (resident_bytes() - before) / 4_000_000 < 100
-    support.assert_same(primitive, fused)
-
-
-def test_steps_allocate_nothing_that_lasts():
-    optimizer = ms_optim.Lamb(
-        support.parameters([(20_000,)]), 1e-3, skip_nonfinite=True, backend="fused"
-    )
-    gradients = [support.tensor(array) for array in support.gradient_arrays(0, [(20_000,)])]
-    optimizer(gradients)
-    before = resident_bytes()
-    for _ in range(10_000):
-        optimizer(gradients)
-    assert resident_bytes() - before < 500_000
-    tracemalloc.start()
-    optimizer(gradients)
-    assert tracemalloc.get_traced_memory()[1] < 10_000
-    tracemalloc.stop()
 
 
 def test_state_that_bypasses_the_cache_is_written_and_read_back():

@@ -159,8 +159,7 @@ class BucketWriter:
     def unbroadcast(self, scalar: str, after: str) -> str:
         """`scalar` in the bucket's shape, made only once `after` is, so that few exist at a time.
 
-        On CPU an op that broadcasts keeps tables of 16 or 24 bytes for each element for ever. Only
-        arithmetic with a single number does not.
+        `stacks.for_each_row` says why. Only arithmetic with a single number broadcasts for free.
         """
         if self.bucket.elements < _FEW_ELEMENTS:
             return scalar
