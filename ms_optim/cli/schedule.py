@@ -29,20 +29,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--steps", type=int, metavar="N", help="how many steps to show (default: num_steps)"
     )
     parser.add_argument(
-        "--plot", metavar="FILE", help="draw the curve to this .png, .svg or .pdf file instead"
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw the curve to this .png, .svg or .pdf file instead",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.steps is not None and not 1 <= arguments.steps <= _MOST_STEPS:
         raise ValueError(f"--steps must be from 1 to {_MOST_STEPS:,}, got {arguments.steps}")
+    if arguments.plot is not None:
+        check_plot(arguments.plot)
     training = read_training(arguments.file, arguments.loop)
     horizon = arguments.steps or training.num_steps or _past_the_last_landmark(training)
     print(_summary(training), _rates(training, horizon), sep="\n\n", end="\n\n")
     if arguments.plot is None:
         print(_curve(training.rate.schedule, horizon))
     else:
-        _plot(training, horizon, Path(arguments.file).name, Path(arguments.plot))
+        _plot(training, horizon, Path(arguments.file).name, arguments.plot)
         print(f"wrote {arguments.plot}")
     return 0
 
@@ -99,7 +104,6 @@ def _curve(schedule: Schedule, horizon: int) -> str:
 
 
 def _plot(training: Training, horizon: int, title: str, path: Path) -> None:
-    check_plot(path)
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 3.5), layout="constrained")

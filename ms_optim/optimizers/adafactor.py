@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
-import mindspore as ms
-
 from ms_optim.engine.optimizer import Optimizer
 from ms_optim.engine.settings import checks
 from ms_optim.engine.settings.recipe import Recipe, Settings
 from ms_optim.engine.state.entries import Derived
 from ms_optim.language.rule import Rule, State
 from ms_optim.rules import adafactor
+from ms_optim.rules.stacks import is_matrix
 
 
 def _state(name: str, attribute: str, used: bool, **form: Any) -> State:
@@ -32,16 +31,6 @@ def _rule(factored: bool, has_first_moment: bool) -> Rule:
         *[State("m", attribute="exp_avg", prefix="exp_avg.")] * has_first_moment,
     )
     return Rule(adafactor.adafactor, states)
-
-
-def _is_factored(parameter: ms.Parameter) -> bool:
-    return parameter.ndim >= 2 and parameter.size > 0
-
-
-def _two_epsilons(name: str, value: Any) -> tuple[float, ...]:
-    if not isinstance(value, Sequence) or len(value) != 2:
-        raise ValueError(f"{name} must be two numbers, got {value!r}")
-    return tuple(checks.NON_NEGATIVE.number(f"{name}[{i}]", each) for i, each in enumerate(value))
 
 
 def _check_rate(settings: Settings) -> None:
@@ -88,10 +77,10 @@ class AdaFactor(Optimizer):
 
     _recipe = Recipe(
         lambda settings, parameter: _rule(
-            _is_factored(parameter), settings["beta1"] not in (None, 0)
+            is_matrix(parameter.shape), settings["beta1"] not in (None, 0)
         ),
         {
-            "eps": _two_epsilons,
+            "eps": checks.numbers(checks.NON_NEGATIVE, checks.NON_NEGATIVE),
             "clip_threshold": checks.POSITIVE,
             "decay_rate": checks.Range(0, 1, includes_low=False, includes_high=True),
             "beta1": checks.optional(checks.BETA),
@@ -101,7 +90,7 @@ class AdaFactor(Optimizer):
             "warmup_init": checks.flag,
         },
         validate=_check_rate,
-        per_parameter=lambda _, parameter, __: {"factored": _is_factored(parameter)},
+        per_parameter=lambda _, parameter, __: {"factored": is_matrix(parameter.shape)},
     )
 
     def __init__(

@@ -15,7 +15,7 @@ from ms_optim.language.rule import Rule, State
 from ms_optim.optimizers.adam import ADAM_CHECKS, ADAMW_MOMENTS
 from ms_optim.rules import adam, muon
 from ms_optim.rules.modifiers import with_arguments
-from ms_optim.rules.stacks import matrix_shape
+from ms_optim.rules.stacks import is_matrix, matrix_shape
 
 _MUON = Rule(muon.muon, (State("momentum_buffer"),))
 _ADAMW = with_arguments(
@@ -25,23 +25,13 @@ _ADAMW = with_arguments(
 _MOST_STEPS = 99  # Each is written out in the graph.
 
 
-def _is_matrix(parameter: ms.Parameter) -> bool:
-    return parameter.ndim >= 2 and parameter.size > 0
-
-
 def _shape_factor(settings: Settings, parameter: ms.Parameter, grouped: bool) -> Settings:
-    if not _is_matrix(parameter):
+    if not is_matrix(parameter.shape):
         return {}
     rows, columns = matrix_shape(parameter.shape)
     if settings["adjust_lr_fn"] == "match_rms_adamw":
         return {"shape_factor": 0.2 * math.sqrt(max(rows, columns))}
     return {"shape_factor": math.sqrt(max(1, rows / columns))}
-
-
-def _coefficients(name: str, value: Any) -> tuple[float, ...]:
-    if not isinstance(value, Sequence) or len(value) != 3:
-        raise ValueError(f"{name} must be three numbers, got {value!r}")
-    return tuple(checks.FINITE.number(f"{name}[{i}]", each) for i, each in enumerate(value))
 
 
 def _steps(name: str, value: Any) -> int:
@@ -85,12 +75,12 @@ class Muon(Optimizer):
     """
 
     _recipe = Recipe(
-        lambda _, parameter: _MUON if _is_matrix(parameter) else _ADAMW,
+        lambda _, parameter: _MUON if is_matrix(parameter.shape) else _ADAMW,
         {
             **ADAM_CHECKS,
             "momentum": checks.BETA,
             "nesterov": checks.flag,
-            "ns_coefficients": _coefficients,
+            "ns_coefficients": checks.numbers(*[checks.FINITE] * 3),
             "eps": checks.POSITIVE,
             "ns_steps": _steps,
             "adjust_lr_fn": checks.one_of(None, "original", "match_rms_adamw"),

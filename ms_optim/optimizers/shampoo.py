@@ -14,7 +14,7 @@ from ms_optim.language.nodes import Shape
 from ms_optim.language.rule import Rule, State
 from ms_optim.optimizers.adam import ADAM_CHECKS, ADAMW_MOMENTS, moment_states
 from ms_optim.rules import adam, shampoo, soap
-from ms_optim.rules.stacks import matrix_shape
+from ms_optim.rules.stacks import is_matrix, matrix_shape
 
 _SIDE_CHECKS = {
     "precondition_frequency": checks.integer(at_least=1),
@@ -24,7 +24,7 @@ _SIDE_CHECKS = {
 
 def _axes(settings: Settings, parameter: ms.Parameter) -> tuple[int, ...]:
     """The sides to precondition, as axes of a stack: 1 for the rows, 2 for the columns."""
-    if parameter.ndim < 2 or not parameter.size:
+    if not is_matrix(parameter.shape):
         return ()
     lengths = enumerate(matrix_shape(parameter.shape), 1)
     return tuple(axis for axis, length in lengths if length <= settings["max_precondition_dim"])

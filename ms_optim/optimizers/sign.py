@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from ms_optim.engine.optimizer import Optimizer
@@ -56,9 +55,7 @@ class Lion(Optimizer):
 
 def _rising_pair(first: checks.Range, second: checks.Range) -> checks.Check:
     def check(name: str, value: Any) -> tuple[float, float]:
-        if not isinstance(value, Sequence) or len(value) != 2:
-            raise TypeError(f"{name} must be a pair of numbers, got {value!r}")
-        low, high = first.number(f"{name}[0]", value[0]), second.number(f"{name}[1]", value[1])
+        low, high = checks.numbers(first, second)(name, value)
         if low > high:
             raise ValueError(f"{name} must give the lesser number first, got {value!r}")
         return low, high

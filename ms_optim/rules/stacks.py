@@ -21,6 +21,10 @@ _add_to_rows, _concat, _gather = ops.BiasAdd(), ops.Concat(0), ops.Gather()
 _eigh, _map, _stack, _unstack = Eigh(), ops.Map(), ops.Stack(), ops.Unstack()
 
 
+def is_matrix(shape: Shape) -> bool:
+    return len(shape) >= 2 and 0 not in shape
+
+
 def matrix_shape(shape: Shape) -> tuple[int, int]:
     """A row for each output unit: a convolution's kernel is flattened."""
     return shape[0], math.prod(shape[1:])

@@ -238,6 +238,14 @@ def test_rprop_names_the_bad_half_of_a_pair(pair, message):
         ms_optim.Rprop(support.parameters(), **pair)
 
 
+@pytest.mark.parametrize("library", [nn, ms_optim])
+@pytest.mark.parametrize(("name", "argument"), [("Rprop", "etas"), ("AdaFactor", "eps")])
+@pytest.mark.parametrize(("value", "error"), [(0.5, TypeError), ((0.5, 1.2, 2.0), ValueError)])
+def test_what_is_no_pair_raises_the_stock_error(library, name, argument, value, error):
+    with pytest.raises(error, match=argument):
+        getattr(library, name)(support.parameters(), **{argument: value})
+
+
 def test_adopt_only_measures_in_its_first_update():
     optimizer = ms_optim.ADOPT(support.parameters(), weight_decay=0.5, decoupled_weight_decay=True)
     assert_same(support.run(optimizer, 1), support.random_arrays())

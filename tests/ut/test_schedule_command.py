@@ -95,6 +95,7 @@ def test_errors_are_one_line_and_lose_nothing(command, tmp_path):
     ]:
         status, lines = command(content, *words)
         assert status == 1
-        assert lines[-1].startswith("ms-optim: error: ")
-        assert cause in lines[-1]
+        [line] = lines
+        assert line.startswith("ms-optim: error: ")
+        assert cause in line
         assert (tmp_path / "pipeline.config").read_text() == content

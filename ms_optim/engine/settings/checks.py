@@ -9,7 +9,7 @@ from __future__ import annotations
 import difflib
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -90,6 +90,19 @@ def integer(at_least: int) -> Check:
         if int(value) < at_least:
             raise ValueError(f"{name} must be at least {at_least}, got {value!r}")
         return int(value)
+
+    return check
+
+
+def numbers(*ranges: Range) -> Check:
+    """A tuple that holds one plain number for each range."""
+
+    def check(name: str, value: Any) -> tuple[float, ...]:
+        if not isinstance(value, Sequence):
+            raise TypeError(f"{name} must be {len(ranges)} numbers, got {value!r}")
+        if len(value) != len(ranges):
+            raise ValueError(f"{name} must be {len(ranges)} numbers, got {value!r}")
+        return tuple(each.number(f"{name}[{i}]", value[i]) for i, each in enumerate(ranges))
 
     return check
 
