@@ -24,6 +24,7 @@ from ms_optim.bench.contenders import (
     parameters_of,
     wait_for_mindspore,
 )
+from ms_optim.bench.limit import EmptyUpdate
 from ms_optim.bench.measure import empty_cache, first_steps, in_mode
 from ms_optim.bench.timing import Contender, Times, in_turns
 
@@ -101,6 +102,17 @@ def compile_times(mode: str) -> None:
     report(f"ASGD on 1,000 tensors, first step with an empty cache, {mode}", Times(times))
 
 
+class NoUpdate(nn.Optimizer):
+    """Takes every gradient and does nothing, which leaves the forward and backward pass."""
+
+    def __init__(self, parameters: list[ms.Parameter], rate: float) -> None:
+        super().__init__(rate, parameters)
+        self.nothing = EmptyUpdate(self.parameters)
+
+    def construct(self, gradients: tuple[ms.Tensor, ...]) -> ms.Tensor:
+        return self.nothing(gradients)
+
+
 def training(mode: str, batch: int = 32, width: int = 2048, layers: int = 6) -> None:
     inputs = ms.Tensor(np.random.default_rng(0).normal(size=(batch, width)).astype(np.float32))
 
@@ -116,11 +128,12 @@ def training(mode: str, batch: int = 32, width: int = 2048, layers: int = 6) -> 
     entrants = {
         "ms_optim.AdamWeightDecay": whole_step(ms_optim.AdamWeightDecay),
         "nn.AdamWeightDecay": whole_step(nn.AdamWeightDecay),
+        "no update": whole_step(NoUpdate),
     }
     title = (
         f"whole step of an MLP, {layers * (width + 1) * width:,} parameters, batch {batch}, {mode}"
     )
-    report(title, in_turns(entrants, ROUNDS))
+    report(title, in_turns(entrants, 3 * ROUNDS))
 
 
 PARTS = {"options": options, "growth": growth, "first-step": compile_times, "training": training}
