@@ -12,6 +12,6 @@ esac
 . ci/python.sh test
 
 workers=()
-if [ "$device" = cpu ] && "$PYTHON" -c 'import xdist' 2>/dev/null; then workers=(-n 2 --dist loadfile); fi
+if "$PYTHON" -c 'import xdist' 2>/dev/null; then workers=(-n 2 --dist loadfile); fi
 MS_OPTIM_TEST_DEVICE=${device^^} "$PYTHON" -m pytest -q "${workers[@]}" "$@"
-ci/kge_test.sh graph cpu
+ci/kge_test.sh graph "$device"

@@ -49,6 +49,10 @@ dtype_of: Callable[[ms.Tensor], Any] = private(
 is_view: Callable[[ms.Tensor], bool] = private(
     _NATIVE, "TensorPy._need_contiguous", _has_view_layout
 )
+# `mint.empty` returns None on GPU, and `ops.zeros` waits for it.
+empty: Callable[[tuple[int, ...], object], ms.Tensor] = private(
+    "mindspore.ops.auto_generate", "Empty", lambda: ms.ops.zeros
+)()
 without_gradients: Callable[[], contextlib.AbstractContextManager[Any]] = private(
     "mindspore", "_no_grad", contextlib.nullcontext
 )
@@ -77,7 +81,6 @@ def _exported(library: str, symbol: str) -> Any:
         return None
 
 
-DEVICE_TYPES = {"CPU": 1, "GPU": 3}
 TENSOR_ACCESSORS = (
     ("common", "_ZN9mindspore6tensor10IsTensorPyERKN8pybind116handleE"),
     ("common", "_ZN9mindspore6tensor15ConvertToTensorERKN8pybind116handleE"),
@@ -88,6 +91,12 @@ TENSOR_ACCESSORS = (
     ("core", "_ZNK9mindspore6tensor6Tensor14device_addressEv"),
     ("core", "_ZNK9mindspore6device13DeviceAddress13GetDeviceTypeEv"),
     ("core", "_ZNK9mindspore6device13DeviceAddress13GetMutablePtrEv"),
+    ("core", "_ZNK9mindspore6device13DeviceAddress14device_pointerEv"),
+    (
+        "core",
+        "_ZN9mindspore6device13DeviceAddress18set_device_pointer"
+        "ERKSt10shared_ptrINS_13DevicePointerEE",
+    ),
 )
 
 

@@ -28,6 +28,16 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in dropped]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except TypeError as error:
+        if "no bfloat16 kernels on GPU" in str(error):  # For weights, on the primitive backend.
+            pytest.skip(str(error))
+        raise
+
+
 @pytest.fixture(autouse=True)
 def pynative_unless_asked():
     yield

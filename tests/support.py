@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 from ms_optim.backends.memory import to_numpy
+from ms_optim.backends.transfer import on_device
 
 DEVICE = os.environ.get("MS_OPTIM_TEST_DEVICE", "CPU")
 MODES = {"pynative": ms.PYNATIVE_MODE, "graph": ms.GRAPH_MODE}
 BACKENDS = ("fused", "primitive")
 SHAPES = ((5, 7), (9,), (5, 7))
+gpu_only = pytest.mark.skipif(DEVICE != "GPU", reason="about the GPU")
 
 
 def paths(*quick):
@@ -25,11 +27,16 @@ def paths(*quick):
 
 
 def tensor(values, dtype=ms.float32):
+    """On the device, as an op would leave it: a tensor that is still on the host takes a detour."""
+    return on_device(_on_host(values, dtype))
+
+
+def _on_host(values, dtype):
     return ms.Tensor(np.array(values, np.float32), dtype)
 
 
 def parameter(values, name="w", dtype=ms.float32):
-    return ms.Parameter(tensor(values, dtype), name=name)
+    return ms.Parameter(_on_host(values, dtype), name=name)
 
 
 def random_arrays(shapes=SHAPES, seed=0):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, Optional
+from typing import Any
 
 import mindspore as ms
 from mindspore import ops
 
-from ms_optim.backends.memory import device_target
+from ms_optim import devices
 from ms_optim.backends.program import Member
 from ms_optim.backends.transfer import own_memory
 
@@ -17,11 +17,12 @@ FLOAT_DTYPES = (ms.float32, ms.float16, ms.bfloat16)
 _serial = itertools.count()
 
 # Gradients that fit their weights: each is contiguous, or None for a weight to skip.
-Checked = Sequence[Optional[ms.Tensor]]
+Checked = Sequence[ms.Tensor | None]
 
 
 class GradientChecker:
     def __init__(self, members: Sequence[Member]) -> None:
+        refuse_sliced_weights()
         self.weights = tuple(member.parameter for member in members)
         self._shapes = [member.shape for member in members]
         self._dtypes = [weight.dtype for weight in self.weights]
@@ -34,6 +35,7 @@ class GradientChecker:
 
     def check_signature(self, shapes: Any, dtypes: Any) -> tuple[bool, ...]:
         """For a graph that is being compiled. Tells which weights the step updates."""
+        refuse_sliced_weights()
         self._check_count(dtypes)
         self._check_weights()
         for index, (shape, dtype) in enumerate(zip(shapes, dtypes)):
@@ -99,9 +101,18 @@ class GradientChecker:
 
 
 def _check_device(what: str, tensor: ms.Tensor) -> None:
-    # MindSpore leaves a new tensor on the host until an op needs it, so the host is always right.
-    if tensor.device.split(":")[0] not in ("CPU", device_target()):
-        raise ValueError(f"{what} must be on {device_target()}, got device {tensor.device!r}")
+    if not (device := devices.current()).can_use(tensor):
+        raise ValueError(f"{what} must be on {device.name}, got device {tensor.device!r}")
+
+
+def refuse_sliced_weights() -> None:
+    mode = ms.get_auto_parallel_context("parallel_mode")
+    if mode in ("semi_auto_parallel", "auto_parallel"):
+        raise ValueError(
+            f"parallel_mode={mode!r} slices weights while a graph compiles, and ms_optim lays out "
+            "its state for whole ones; use ParallelMode.DATA_PARALLEL, with shard=True to divide "
+            "the state"
+        )
 
 
 class CheckWhileCompiling(ops.PrimitiveWithInfer):

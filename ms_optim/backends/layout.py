@@ -13,9 +13,11 @@ from dataclasses import dataclass, field
 import mindspore as ms
 import numpy as np
 
+from ms_optim import devices
 from ms_optim.backends import memory, transfer
+from ms_optim.backends.aliases import run_on_device
 from ms_optim.backends.program import Member, Program
-from ms_optim.language.nodes import BLOCK, Level, Slot
+from ms_optim.language.nodes import BLOCK, Level, Shape, Slot
 
 _ALIGNMENT = 16  # Elements: a cache line of float32.
 _STACK_LIMIT = 1 << 22  # Elements: bounds the size of each temporary of primitive ops.
@@ -69,16 +71,16 @@ class Bucket:
 
 
 class Layout:
-    """Buckets and their buffers. `stack_all` gives every shape a bucket of its own."""
+    """Buckets and their buffers. `for_ops` gives every shape a bucket, and dtypes that ops take."""
 
-    def __init__(self, program: Program, stack_all: bool) -> None:
+    def __init__(self, program: Program, for_ops: bool) -> None:
         self._members = program.members
         self.buckets: list[Bucket] = []
         self.places: list[Place] = []
         filling: dict[Hashable, Bucket] = {}
         for index, member in enumerate(program.members):
             whole_tensors = program.kernels[member.kernel].whole_tensors
-            stacked = stack_all or whole_tensors
+            stacked = for_ops or whole_tensors
             key = (member.kernel, stacked and (member.shape, member.start, member.stop))
             bucket = filling.get(key)
             if bucket is None or (
@@ -87,9 +89,11 @@ class Layout:
                 bucket = filling[key] = Bucket(len(self.buckets), member.kernel, member, stacked)
                 self.buckets.append(bucket)
             self.places.append(bucket.add(index, member))
+        as_bits = for_ops and not devices.current().has_bfloat16_ops
         for bucket in self.buckets:
             for slot in program.kernels[bucket.kernel].slots:
-                array = memory.zeros(max(bucket.count(slot), 1), slot.dtype)
+                dtype = "int16" if as_bits and slot.dtype == "bfloat16" else slot.dtype
+                array = memory.zeros(max(bucket.count(slot), 1), dtype)
                 bucket.buffers[slot] = memory.buffer(array)
 
     def span(self, index: int, slot: Slot) -> slice:
@@ -106,9 +110,19 @@ class Layout:
             start = place.offset
         return slice(start, start + length)
 
+    def on_device(self, index: int, slot: Slot, shape: Shape) -> ms.Tensor | None:
+        buffer = self.places[index].bucket.buffers[slot]
+        return run_on_device(buffer, self.span(index, slot), shape)
+
     def view(self, index: int, slot: Slot) -> np.ndarray:
         """One tensor's run: the buffer's own memory on the host, a copy from a device."""
-        return transfer.read(self.places[index].bucket.buffers[slot], self.span(index, slot))
+        values = transfer.read(self.places[index].bucket.buffers[slot], self.span(index, slot))
+        return values.view(memory.numpy_dtype(memory.held_as(slot.dtype)))
 
     def write(self, index: int, slot: Slot, values: np.ndarray) -> None:
-        transfer.write(self.places[index].bucket.buffers[slot], values, self.span(index, slot))
+        buffer = self.places[index].bucket.buffers[slot]
+        transfer.write(
+            buffer,
+            values.view(np.int16) if buffer.dtype == ms.int16 else values,
+            self.span(index, slot),
+        )

@@ -10,6 +10,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
+from ms_optim import devices
 from ms_optim._mindspore import require_supported_numpy
 
 DTYPES = {
@@ -19,6 +20,7 @@ DTYPES = {
     "float64": ms.float64,
     "int8": ms.int8,
     "uint8": ms.uint8,
+    "int16": ms.int16,
     "int32": ms.int32,
     "int64": ms.int64,
 }
@@ -27,13 +29,8 @@ _CACHE_LINE, _FEW_PAGES = 64, 16384
 _serial = itertools.count()
 
 
-def device_target() -> str:
-    return ms.get_current_device()[0]
-
-
 def held_as(dtype: str) -> str:
-    """The dtype that the device has for `dtype`: Ascend lacks float64."""
-    return "float32" if dtype == "float64" and device_target() == "Ascend" else dtype
+    return devices.current().held_as(dtype)
 
 
 @functools.cache

@@ -6,14 +6,14 @@ PyNative goes on using the memory that a Parameter had at its first call.
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 
-from ms_optim._mindspore import address_of, is_view, wait_for_queued_ops
-from ms_optim.backends import cuda_driver, memory
+from ms_optim import devices
+from ms_optim._mindspore import address_of, empty, is_view, wait_for_queued_ops
+from ms_optim.backends import cuda, memory
 
 _ALL = slice(None)
 
@@ -21,13 +21,12 @@ _ALL = slice(None)
 def read(parameter: ms.Parameter, span: slice = _ALL) -> np.ndarray:
     """A run of the flattened Parameter: its own memory on the host, a copy from a device."""
     wait_for_queued_ops()
-    if parameter.device == "CPU":
+    if devices.is_on_host(parameter):
         return parameter.asnumpy().reshape(-1)[span]
-    if memory.device_target() != "GPU":
+    if not devices.current().is_cuda:
         return parameter.reshape(-1)[span].asnumpy()
-    array = np.empty(len(range(parameter.size)[span]), _dtype_of(parameter))
-    _copy_on_gpu(parameter, span, array, to_device=False)
-    return array
+    count = len(range(parameter.size)[span])
+    return cuda.download(_once_finished(parameter, span), (count,), _dtype_of(parameter))
 
 
 def write(parameter: ms.Parameter, values: Any, span: slice = _ALL) -> None:
@@ -36,10 +35,10 @@ def write(parameter: ms.Parameter, values: Any, span: slice = _ALL) -> None:
     array = np.broadcast_to(np.reshape(values, -1), len(range(parameter.size)[span]))
     array = np.ascontiguousarray(array, _dtype_of(parameter))
     wait_for_queued_ops()
-    if parameter.device == "CPU":
+    if devices.is_on_host(parameter):
         read(parameter, span)[:] = array
-    elif memory.device_target() == "GPU":
-        _copy_on_gpu(parameter, span, array, to_device=True)
+    elif devices.current().is_cuda:
+        cuda.copy(_once_finished(parameter, span), array.ctypes.data, array.nbytes)
     else:
         parameter.view(-1)[span] = ms.Tensor.from_numpy(array.copy())
 
@@ -50,15 +49,29 @@ def own_memory(parameter: ms.Parameter) -> None:
         parameter.set_data(ms.Tensor.from_numpy(parameter.asnumpy().copy()))
 
 
+def on_device(tensor: ms.Tensor) -> ms.Tensor:
+    """The tensor, or a copy if it is still on the host."""
+    device = devices.current()
+    if device.is_host or not devices.is_on_host(tensor) or not tensor.size:
+        return tensor
+    if not device.is_cuda:
+        return tensor.move_to(device.name)
+    copy = empty(tensor.shape, tensor.dtype)  # `move_to` would wait for the GPU.
+    cuda.queue_upload(address_of(copy), np.ascontiguousarray(tensor.asnumpy()), device.stream())
+    return copy
+
+
+def to_device(parameter: ms.Parameter) -> None:
+    """No graph holds the memory of a Parameter that is still on the host, so it may move."""
+    if (moved := on_device(parameter)) is not parameter:
+        ms.Tensor.assign_value(parameter, moved)
+
+
 def _dtype_of(parameter: ms.Parameter) -> np.dtype:
     return memory.numpy_dtype(memory.DTYPE_NAMES[parameter.dtype])
 
 
-def _copy_on_gpu(parameter: ms.Parameter, span: slice, array: np.ndarray, to_device: bool) -> None:
-    # By the driver, because MindSpore's own slicing lacks some dtypes there.
-    if array.size:
-        ms.runtime.synchronize()
-        device = ctypes.c_uint64(address_of(parameter) + (span.start or 0) * array.itemsize)
-        host = ctypes.c_void_p(array.ctypes.data)
-        target, source = (device, host) if to_device else (host, device)
-        cuda_driver.copy(target, source, array.nbytes)
+def _once_finished(parameter: ms.Parameter, span: slice) -> int:
+    """The run's address on a GPU, where MindSpore's own slicing lacks some dtypes."""
+    ms.runtime.synchronize()
+    return address_of(parameter) + (span.start or 0) * parameter.itemsize

@@ -11,8 +11,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import nn
 
+from ms_optim import devices
 from ms_optim._mindspore import wait_for_queued_ops
-from ms_optim.backends.memory import device_target
 from ms_optim.bench.timing import Contender, in_turns
 from ms_optim.config.registry import create
 from ms_optim.engine.optimizer import Optimizer
@@ -49,7 +49,7 @@ def stock_optimizer(name: str, weights: Sequence[ms.Parameter]) -> nn.Optimizer 
 
 def wait_for_mindspore() -> None:
     wait_for_queued_ops()
-    if device_target() != "CPU":
+    if not devices.current().is_host:
         ms.runtime.synchronize()
 
 
@@ -88,7 +88,7 @@ def fastest_in_torch(
     import torch
 
     kind = getattr(torch.optim, _TORCH_NAMES.get(name, name), None)
-    device = "cuda" if device_target() == "GPU" else "cpu"
+    device = "cuda" if devices.current().is_cuda else "cpu"
     if kind is None or (device == "cuda" and not torch.cuda.is_available()):
         return None
     given = [torch.tensor(each, device=device) for each in gradients]

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import mindspore as ms
 
-from ms_optim.backends.memory import device_target
+from ms_optim import devices
 
 
 def reset_peak() -> int | None:
     """Gives the bytes held now, or None where the peak cannot be reset."""
-    if device_target() != "CPU":
+    if not devices.current().is_host:
         ms.runtime.reset_max_memory_allocated()
         return peak()
     gc.collect()
@@ -27,6 +27,6 @@ def reset_peak() -> int | None:
 
 
 def peak() -> int:
-    if device_target() != "CPU":
+    if not devices.current().is_host:
         return ms.runtime.max_memory_allocated()
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

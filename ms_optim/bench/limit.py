@@ -11,8 +11,9 @@ import mindspore as ms
 import numpy as np
 from mindspore import ops
 
+from ms_optim import devices
 from ms_optim.backends import memory
-from ms_optim.backends.fused import library
+from ms_optim.backends.fused import cache, compilers, library
 from ms_optim.backends.fused.c_text import native_text
 from ms_optim.backends.fused.emit import PREFETCH_BYTES
 from ms_optim.backends.passes import arrange
@@ -54,9 +55,8 @@ extern "C" void Move(Line** streams, int64_t turns) {{
     }}
   }});
 }}
-
-extern "C" int Nothing(int, void**, int*, int64_t**, const char**, void*, void*) {{ return 0; }}
 """
+_NOTHING = 'extern "C" int Nothing(int, void**, int*, void*, void*, void*, void*) { return 0; }'
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ def _plain_loop(streams: Sequence[Stream]) -> str:
 
 def moving_bytes(streams: Sequence[Stream], elements: int) -> Contender:
     """A plain loop over flat arrays with the step's threads, or on a device a copy."""
-    if memory.device_target() != "CPU":
+    if not devices.current().is_host:
         floats = np.ones(bytes_per_element(streams) * elements // 8, np.float32)
         source, target = (ms.Parameter(ms.Tensor(floats), name=name) for name in ("from", "to"))
         return Contender(lambda: ops.assign(target, source), wait_for_mindspore)
@@ -156,7 +156,7 @@ def moving_bytes(streams: Sequence[Stream], elements: int) -> Contender:
     for array in arrays:
         array[:] = 1  # Untouched pages are all one page, which stays in the cache.
     pointers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
-    move = library.load(_plain_loop(streams), "CPU")[1].Move
+    move = library.for_cpu(_plain_loop(streams)).Move
     return Contender(lambda keep=arrays: move(pointers, ctypes.c_int64(turns)))  # type: ignore[misc]
 
 
@@ -165,9 +165,10 @@ class EmptyUpdate(ms.nn.Cell):
 
     def __init__(self, weights: ms.ParameterTuple) -> None:
         super().__init__(auto_prefix=False)
-        path, _ = library.load(_plain_loop([]), "CPU")
+        path = cache.built(_NOTHING, compilers.cpu_compiler())
         self.weights = weights
-        self.nothing = library.graph_op(path, "Nothing")
+        self.nothing = ops.Custom(f"{path}:Nothing", (1,), ms.float32, "aot")
+        self.nothing.add_prim_attr("side_effect_mem", True)
 
     def construct(self, gradients: tuple[ms.Tensor, ...]) -> ms.Tensor:
         return self.nothing(*(self.weights + gradients))

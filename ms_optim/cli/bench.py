@@ -12,9 +12,9 @@ from pathlib import Path
 import mindspore as ms
 
 import ms_optim
+from ms_optim import devices
 from ms_optim.backends.fused import compilers
 from ms_optim.backends.fused.library import thread_count
-from ms_optim.backends.memory import device_target
 from ms_optim.bench import measure, report
 from ms_optim.bench.contenders import MODES
 from ms_optim.bench.workloads import WORKLOADS
@@ -45,7 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--peers", nargs="*", default=list(measure.PEERS), choices=measure.PEERS)
     parser.add_argument(
-        "--device", choices=("CPU", "GPU"), type=str.upper, help="default: MindSpore's"
+        "--device",
+        choices=[each.name for each in devices.WITH_FUSED_KERNELS],
+        type=str.upper,
+        help="default: MindSpore's",
     )
     parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results")
@@ -69,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
     setting = {
         "ms_optim": ms_optim.__version__,
         "mindspore": ms.__version__,
-        "device": device_target(),
+        "device": devices.current().name,
         "threads": thread_count(),
     }
     print(", ".join(f"{name} {value}" for name, value in setting.items()))

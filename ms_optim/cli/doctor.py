@@ -15,10 +15,10 @@ import mindspore as ms
 import numpy as np
 
 import ms_optim
+from ms_optim import devices
 from ms_optim._mindspore import require_supported_numpy
-from ms_optim.backends.fused import cache, compilers, inspector
+from ms_optim.backends.fused import cache, compilers, launcher, nvrtc
 from ms_optim.backends.fused.library import thread_count
-from ms_optim.backends.memory import device_target
 
 _TRY_THE_GPU = "import mindspore as ms; ms.set_device('GPU'); (ms.Tensor([1.0]) + 1).asnumpy()"
 
@@ -67,13 +67,14 @@ def _gpu() -> str:
     return card
 
 
-def _compiler() -> str:
-    compiler = compilers.for_device(device_target())
-    return f"{' '.join(compiler.command)}: {compiler.version.splitlines()[0]}"
+def _route() -> str:
+    if devices.current().is_cuda:
+        return f"{nvrtc.for_this_card()} builds the kernels, and the CUDA driver launches them"
+    return "the C++ compiler builds the kernels"
 
 
 def _cache() -> str:
-    entries = list(cache.folder().glob("*.so"))
+    entries = [*cache.folder().glob("*.so"), *cache.folder().glob("*.ptx")]
     megabytes = sum(entry.stat().st_size for entry in entries) / 1e6
     return f"{cache.folder()} ({len(entries)} kernels, {megabytes:.1f} MB)"
 
@@ -87,15 +88,16 @@ def _kernel() -> str:
     def step_in_graph(given: ms.Tensor) -> ms.Tensor:
         return optimizer((given,))
 
-    optimizer((ms.Tensor(gradient),))
     step_in_graph(ms.Tensor(gradient))
+    optimizer((ms.Tensor(gradient) * 1,))  # An op leaves it on the device, for the direct launch.
     error = np.abs(weight.asnumpy() + gradient / np.linalg.norm(gradient.astype(np.float64))).max()
     if not error < 1e-8:
         raise _Problem(
-            f"built, but wrong by {error:.2g}; try another compiler with CXX or NVCC, "
+            f"built, but wrong by {error:.2g}; try another compiler with CXX, "
             "and until then set MS_OPTIM_BACKEND=primitive"
         )
-    checks = "C++" if inspector.is_available() else "Python, which is slower on many small tensors"
+    in_cpp = launcher.launcher().reads_tensors
+    checks = "C++" if in_cpp else "Python, which is slower on many small tensors"
     return f"builds, and is right eagerly and in a graph; eager checks run in {checks}"
 
 
@@ -105,10 +107,11 @@ _CHECKS: dict[str, Callable[[], object]] = {
     "MindSpore": _mindspore,
     "NumPy": _numpy,
     "torch": _torch,
-    "device": device_target,
+    "device": lambda: devices.current().name,
     "GPU": _gpu,
     "threads": thread_count,
-    "compiler": _compiler,
+    "compiler": compilers.cpu_compiler,
+    "route": _route,
     "cache": _cache,
     "fused kernel": _kernel,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,7 +53,7 @@ def _manual(block: Block) -> Rate:
     if not entries:
         raise block.error(f"{block.name} needs at least one schedule {{ step learning_rate }}")
     steps = [entry.message.step for entry in entries]
-    for earlier, later in zip(entries, entries[1:]):
+    for earlier, later in itertools.pairwise(entries):
         if later.message.step <= earlier.message.step:
             raise later.error(
                 f"steps must increase, but {later.quoted('step')} follows "

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import mindspore as ms
 from mindspore import nn, ops
 
+from ms_optim import devices
 from ms_optim._mindspore import call_eagerly, host_only
 from ms_optim.backends import memory, transfer
 from ms_optim.engine import readout
@@ -66,6 +67,7 @@ class Optimizer(nn.Optimizer):
 
     _recipe: ClassVar[Recipe]
     _plan: Plan
+    _vetoes = False
 
     def __init__(self, params: Any, options: Mapping[str, Any], **settings: Any) -> None:
         nn.Cell.__init__(self, auto_prefix=False)  # nn.Optimizer's own would add state of its own.
@@ -81,7 +83,7 @@ class Optimizer(nn.Optimizer):
         self._rates = Rates(self._scalars, step, self._defaults["lr"])
         self._ranks = ranks_that_share(self._options.shard)
         self._tracer = StepTracer(
-            self._options, self._scalars, self._rates, step, sharded=self._ranks.count > 1
+            self._options, self._scalars, self._rates, step, self._ranks.count > 1, self._vetoes
         )
         self._named: dict[str, Any] = {}
         self._adopt(groups, parameters)
@@ -165,7 +167,7 @@ class Optimizer(nn.Optimizer):
             is_group_lr=any("lr" in group.own for group in groups),
             dynamic_lr=any(not isinstance(group.settings["lr"], float) for group in groups),
             use_parallel=False,
-            _target=memory.device_target(),
+            _target=devices.current().name,
             _unique=True,
             _runner=runner,
             _loss_factor=(
@@ -191,7 +193,9 @@ class Optimizer(nn.Optimizer):
 
     def scale_loss(self, loss: ms.Tensor) -> ms.Tensor:
         """`loss` times the current loss scale, in float32. Differentiate this."""
-        return ops.cast(loss, ms.float32) * self._loss_factor
+        return (
+            loss if loss.dtype == ms.float32 else ops.cast(loss, ms.float32)
+        ) * self._loss_factor
 
     @property
     def backend(self) -> str:

@@ -12,7 +12,9 @@ import mindspore as ms
 import numpy as np
 
 from ms_optim.backends import memory
-from ms_optim.backends.choice import build_backend
+from ms_optim.backends.fallback import fused_or_none
+from ms_optim.backends.fused.backend import FusedBackend
+from ms_optim.backends.primitive.backend import PrimitiveBackend
 from ms_optim.backends.program import Member, Program
 from ms_optim.engine.settings.checks import is_numeric
 from ms_optim.engine.settings.groups import Group
@@ -92,7 +94,8 @@ class Plan:
             stores,
             ranks.count,
         )
-        self.backend = build_backend(self.program, options.backend)
+        fused = fused_or_none(options.backend, lambda: FusedBackend(self.program))
+        self.backend = PrimitiveBackend(self.program) if fused is None else fused
         self.entries = [
             entry for index in range(len(self.parameters)) for entry in self._entries_of(index)
         ]

@@ -9,7 +9,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import ops
 
-from ms_optim.backends import memory
+from ms_optim import devices
 from ms_optim.backends.generated import EagerCell
 from ms_optim.engine.plan import Plan
 from ms_optim.engine.settings.rates import Rates
@@ -24,8 +24,9 @@ class Runner(EagerCell):
             schedules=tuple((cell, scalars.of(value)) for cell, value in rates.cells.items()),
             applied=scalars["applied"] if "applied" in scalars else None,  # noqa: SIM401
             answers=(ms.Tensor(False), ms.Tensor(True)),
+            _zero=ms.Tensor(0, ms.int32),  # Kept, or each step would upload one.
             _refusal=None,
-            _on_cpu=memory.device_target() == "CPU",
+            _on_cpu=devices.current().is_host,
         )
 
     def construct(self, gradients: Any) -> ms.Tensor:
@@ -42,8 +43,9 @@ class Runner(EagerCell):
         self.backend(gradients)
         if self.applied is None:
             return self.answers[1]
-        # On CPU an op would wake MindSpore's threads for a number that is already here.
-        return self.answers[int(self.applied.asnumpy())] if self._on_cpu else self.applied > 0
+        if self._on_cpu:  # An op would wake MindSpore's threads for a number that is already here.
+            return self.answers[int(self.applied.asnumpy())]
+        return ops.greater(self.applied, self._zero)
 
     def evaluate_schedules(self) -> None:
         for cell, value in self.schedules:

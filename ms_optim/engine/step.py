@@ -81,7 +81,13 @@ class StepTracer:
     """Traces each variant's part of the step, and the step-wide part."""
 
     def __init__(
-        self, options: Options, scalars: Scalars, rates: Rates, step: Symbol, sharded: bool = False
+        self,
+        options: Options,
+        scalars: Scalars,
+        rates: Rates,
+        step: Symbol,
+        sharded: bool,
+        vetoes: bool,
     ) -> None:
         self._options, self._scalars, self._rates, self._step = options, scalars, rates, step
         self._sharded = sharded
@@ -96,6 +102,7 @@ class StepTracer:
             )
         elif options.loss_scale != 1:
             self._scale = _at_run_time(options.loss_scale)
+        self._veto = scalars.declare("veto", "int32", saved=False) if vetoes else None
         self._trace_gradient()
 
     def _trace_gradient(self) -> None:
@@ -125,6 +132,8 @@ class StepTracer:
             gradient = F.clip(gradient, -limit, limit)
         self._gradient, self._seen, self._terms = gradient, seen, terms_of_totals(functions)
         self._applies = self._closes & self._finite
+        if self._veto is not None:
+            self._applies &= self._veto == 0
 
     def variant(self, variant: Variant) -> Traced:
         flags = dict(variant.flags)
@@ -184,6 +193,8 @@ class StepTracer:
             stores.append(_store(declare("applied", "int32", saved=False), self._applies))
         if options.accumulate > 1:
             stores.append(_store(self._calls, F.where(closes, 0, self._calls + 1)))
+        if self._veto is not None:
+            stores.append(_store(self._veto, 0, closes))
         if options.needs_norm:
             stores.append(_store(declare("grad_norm", "float32", saved=False), self._norm, closes))
         if options.skip_nonfinite:

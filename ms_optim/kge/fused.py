@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from mindspore import Tensor
 
+from ms_optim import devices
 from ms_optim._mindspore import address_of
-from ms_optim.backends.choice import fused_or_none, requested_backend
+from ms_optim.backends.fallback import fused_or_none, requested_backend
 from ms_optim.backends.fused import library
 from ms_optim.backends.fused.c_text import native_text
-from ms_optim.backends.memory import device_target
 from ms_optim.kge.objective import LossSpec
 
 Gradients = Callable[..., Sequence[Tensor]]
@@ -34,10 +34,10 @@ def fused_gradients(
 ) -> Gradients | None:
     """None where MindSpore's ops are to run. The arguments must be contiguous host tensors."""
     backend = requested_backend(backend)
-    if model not in _MODELS or device_target() != "CPU":
+    if model not in _MODELS or not devices.current().is_host:
         return None
     source = "\n".join(native_text(*header) for header in _HEADERS)
-    built = fused_or_none(backend, lambda: library.load(source, "CPU")[1])
+    built = fused_or_none(backend, lambda: library.for_cpu(source))
     if built is None:
         return None
     norm = loss.regularization_norm

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from mindspore import Tensor, nn
 
-from ms_optim.backends.memory import device_target
+from ms_optim.backends.transfer import on_device
 from ms_optim.kge.sampling import anchor_and_answer
 from ms_optim.kge.scores import Model
 from ms_optim.kge.triples import RELATION
@@ -147,7 +147,7 @@ class Ranker:
         for start in range(0, len(candidates), size):
             start = min(start, len(candidates) - size)
             rows = Tensor.from_numpy(candidates[None, start : start + size])
-            yield _Block(start, rows if device_target() == "CPU" else rows.move_to(device_target()))
+            yield _Block(start, on_device(rows))
 
     def _scores(
         self, triples: np.ndarray, heads: bool, blocks: Iterator[_Block], candidates: int

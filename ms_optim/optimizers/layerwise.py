@@ -36,7 +36,8 @@ class Lamb(Optimizer):
         w = w - lr * |w| / |u| * u                  (the ratio is 1 if either norm is 0)
 
     You et al., "Large batch optimization for deep learning: training BERT in 76 minutes" (2020).
-    The recipe also clips the gradients first: pass `clip_norm=1.0`.
+    The recipe also clips the gradients first: pass `clip_norm=1.0`. For the results of the stock
+    class, pass `max_trust_ratio=10, eps_in_norm_root=True`.
 
     Args:
         params: Parameters, or groups of them.
@@ -47,12 +48,19 @@ class Lamb(Optimizer):
         weight_decay: Part of `u`, and so scaled by the ratio.
         exclude_from_weight_decay: Regular expressions, searched for in each name. A match is not
             decayed, but keeps its ratio. If None, a flat list exempts `beta` and `gamma`.
+        max_trust_ratio: The greatest `|w| / |u|`, or None for no limit.
+        eps_in_norm_root: In `|u|`, though not in the step, add `eps` under the root.
         **options: See `ms_optim.Optimizer`.
     """
 
     _recipe = Recipe(
         Rule(layerwise.lamb, moment_states(("moments1", "moments2"), ("lamb_m", "lamb_v"))),
-        {**ADAM_CHECKS, "exclude_from_weight_decay": checks.optional(checks.patterns)},
+        {
+            **ADAM_CHECKS,
+            "exclude_from_weight_decay": checks.optional(checks.patterns),
+            "max_trust_ratio": checks.optional(checks.POSITIVE),
+            "eps_in_norm_root": checks.flag,
+        },
         per_parameter=_lamb_decay_filter,
     )
 
@@ -65,6 +73,9 @@ class Lamb(Optimizer):
         eps: Any = 1e-6,
         weight_decay: Any = 0.0,
         exclude_from_weight_decay: Any = None,
+        *,
+        max_trust_ratio: Any = None,
+        eps_in_norm_root: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(
@@ -76,6 +87,8 @@ class Lamb(Optimizer):
             eps=eps,
             weight_decay=weight_decay,
             exclude_from_weight_decay=exclude_from_weight_decay,
+            max_trust_ratio=max_trust_ratio,
+            eps_in_norm_root=eps_in_norm_root,
         )
 
 

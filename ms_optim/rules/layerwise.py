@@ -11,13 +11,31 @@ from ms_optim.rules.typing import Functions, Update, X
 
 
 def lamb(
-    F: Functions, p: X, g: X, m: X, v: X, t: X, lr: X, beta1: X, beta2: X, eps: X, weight_decay: X
+    F: Functions,
+    p: X,
+    g: X,
+    m: X,
+    v: X,
+    t: X,
+    lr: X,
+    beta1: X,
+    beta2: X,
+    eps: X,
+    weight_decay: X,
+    max_trust_ratio: X | None,
+    eps_in_norm_root: bool,
 ) -> Update:
     """LAMB (You et al., 2020), with a trust ratio of 1 where either norm is 0."""
     m, v = moments(m, v, g, beta1, beta2)
     update = corrected_direction(F, m, v, t, beta1, beta2, eps) + weight_decay * p
-    weight_norm, update_norm = F.norm(p), F.norm(update)
+    measured = update
+    if eps_in_norm_root:
+        root = F.sqrt(1 / (1 - beta2**t) * v + eps)
+        measured = 1 / (1 - beta1**t) * m / root + weight_decay * p
+    weight_norm, update_norm = F.norm(p), F.norm(measured)
     trust = F.where((weight_norm > 0) & (update_norm > 0), weight_norm / update_norm, 1)
+    if max_trust_ratio is not None:
+        trust = F.minimum(trust, max_trust_ratio)
     return p - lr * trust * update, m, v
 
 

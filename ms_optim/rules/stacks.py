@@ -79,7 +79,12 @@ def times_transpose_along(x: Tensor, squares: Tensor, axis: int) -> Tensor:
 def mean_along(x: Tensor, axis: int) -> Tensor:
     """Keeps the axis. A product, since on CPU that is six times faster than ReduceMean."""
     count, length = x.shape[0], x.shape[axis]
-    return times_along(x, ops.ones((count, length, 1), ms.float32), axis) / length
+    return times_along(x, _columns_of_ones(count, length), axis) / length
+
+
+@ms.constexpr
+def _columns_of_ones(count: int, length: int) -> Tensor:
+    return Tensor(np.ones((count, length, 1), np.float32))  # `ops.ones` would wait for a GPU.
 
 
 def chosen(flags: Tensor, new: Tensor, old: Tensor) -> Tensor:
@@ -96,8 +101,10 @@ def _positions(count: int) -> Tensor:
 
 
 def _eigen_of_one(square: Tensor) -> Tensor:
-    values, vectors = _eigh(square)
-    return _concat((values.reshape((1, -1)), vectors))
+    # On GPU, Eigh raises on what is not finite; on CPU the result is NaN, as it is here.
+    zero = (square * 0).sum()
+    values, vectors = _eigh(ops.select(ops.isfinite(square), square, ops.zeros_like(square)))
+    return _concat((values.reshape((1, -1)), vectors)) - ops.abs(zero)
 
 
 def eigen(squares: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
@@ -53,7 +54,7 @@ def boundaries_between(pieces: str, piece_count: int, boundaries: Any) -> list[i
         count(f"boundaries[{index}]", step)
         for index, step in enumerate(listed("boundaries", boundaries))
     ]
-    for earlier, later in zip(steps, steps[1:]):
+    for earlier, later in itertools.pairwise(steps):
         if later <= earlier:
             raise ValueError(f"boundaries must increase, got {later} after {earlier}")
     if piece_count != len(steps) + 1:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from ms_optim.language.functions import Functions
 from ms_optim.language.symbols import Symbol, Value
 from ms_optim.schedules.arguments import choice, count, flag, number
@@ -164,7 +166,7 @@ def one_cycle(
 
     def formula(F: Functions, step: Symbol) -> Value:
         value: Value = start
-        for (begin, first), (finish, last) in zip(corners, corners[1:]):
+        for (begin, first), (finish, last) in itertools.pairwise(corners):
             phase = ramp(F, step - begin, finish - begin, first, last, SHAPES[shape])
             value = F.where(step >= begin, phase, value)
         return value

@@ -10,6 +10,7 @@ import numpy as np
 from ms_optim.backends.memory import to_numpy
 
 MOST_IDS = 2**31 - 1  # The kernels number a batch's positions in 32 bits.
+SMALLEST_NORM = 1e-20  # What zero gradients count for: they still move a row that has momentum.
 _UNSIGNED = {np.dtype(np.int32): np.uint32, np.dtype(np.int64): np.uint64}
 
 
@@ -56,3 +57,13 @@ def gradient_array(gradients: Any) -> np.ndarray:
     if array.dtype.kind not in "fiu":
         raise TypeError(f"gradient rows must hold real numbers, got {array.dtype}")
     return np.asarray(array, np.float32, order="C")
+
+
+def summed_batch(ids: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The distinct ids and, in float64, each one's summed gradient and its gradients' squares."""
+    order = np.argsort(ids, axis=None)
+    rows, starts = np.unique(ids.reshape(-1)[order], return_index=True)
+    ordered = gradients.reshape(-1, gradients.shape[-1])[order].astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        squares = np.square(ordered).sum(1, keepdims=True)
+        return rows, np.add.reduceat(ordered, starts), np.add.reduceat(squares, starts)

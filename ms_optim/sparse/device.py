@@ -7,9 +7,10 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
+from ms_optim import devices
 from ms_optim._mindspore import wait_for_queued_ops
 from ms_optim.backends import memory, transfer
-from ms_optim.sparse.batches import check_gradients, gradient_array, id_array
+from ms_optim.sparse.batches import Waiting, check_gradients, gradient_array, id_array
 from ms_optim.sparse.pages import copy_of, first_state
 from ms_optim.sparse.table import Table, weight_array
 from ms_optim.sparse.updates import gather_rows, update_for
@@ -36,7 +37,7 @@ class DeviceTable(Table):
         arrays = [copy_of(weights), *first_state(self._step, self.shape)]
         self._arrays = [memory.buffer(array) for array in arrays]
         self._count = np.zeros(1, np.int64)
-        self._update = update_for(self._step, self._arrays, self._requested)
+        self._update = update_for(self._step, self._arrays, self._requested, Waiting())
 
     @property
     def backend(self) -> str:
@@ -58,12 +59,12 @@ class DeviceTable(Table):
     def update(self, ids: Any, gradients: Any) -> None:
         """Apply the rule once to each row in `ids`, given a gradient row for each id."""
         ids = id_array(ids, self.shape[0])
-        if not isinstance(gradients, ms.Tensor) or memory.device_target() == "CPU":
+        if not isinstance(gradients, ms.Tensor) or devices.is_on_host(gradients):
             gradients = gradient_array(gradients)
         check_gradients(gradients.shape, ids, self.shape[1])
         if ids.size:
             self._set_inputs()
-            self._update.run(ids, gradients, list(self._inputs.reshape(-1, 1)))
+            self._update.run(ids, gradients, self._inputs.tolist())
         self._count[0] += 1
 
     def flush(self) -> None:

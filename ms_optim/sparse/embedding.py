@@ -12,13 +12,17 @@ import numpy as np
 from mindspore import nn, ops
 from mindspore.common.initializer import initializer
 
-from ms_optim.backends import memory
+from ms_optim import devices
+from ms_optim.backends import cuda, memory
+from ms_optim.backends.fallback import fused_or_none, requested_backend
+from ms_optim.backends.fused.launch import PythonLaunch
 from ms_optim.backends.generated import EagerCell
 from ms_optim.engine.settings import checks
 from ms_optim.engine.state.windows import Window
 from ms_optim.language.nodes import Level, Slot
 from ms_optim.sparse.batches import id_array
 from ms_optim.sparse.callbacks import python_op
+from ms_optim.sparse.device_mailbox import DeviceMailbox
 from ms_optim.sparse.entries import host_entry
 from ms_optim.sparse.host import HostTable
 from ms_optim.sparse.mailbox import TICKETS, Mailbox
@@ -26,6 +30,8 @@ from ms_optim.sparse.pages import copy_of
 from ms_optim.sparse.table import weight_array
 from ms_optim.sparse.trace import WEIGHTS, array_name
 from ms_optim.sparse.updates import gather_rows
+
+_INTEGERS = (ms.int32, ms.int64)
 
 
 def embedding_of(parameter: Any) -> Lookups | None:
@@ -45,18 +51,29 @@ def split(params: Iterable[ms.Parameter]) -> tuple[list[ms.Parameter], list[ms.P
     )
 
 
+def _indices(ids: ms.Tensor) -> ms.Tensor:
+    return ids if ids.dtype in _INTEGERS else ops.cast(ids, ms.int64)
+
+
 class _Post(EagerCell):
     def __init__(self, mailbox: Mailbox) -> None:
-        super().__init__(op=python_op(mailbox.post, (TICKETS,), ms.float32), _mailbox=mailbox)
+        if isinstance(mailbox, DeviceMailbox):
+            op = PythonLaunch(mailbox.queue_post, (), [((TICKETS,), "float32")], ordered=False)
+        else:
+            op = python_op(mailbox.post, (TICKETS,), ms.float32)
+        super().__init__(op=op, _mailbox=mailbox)
 
     def construct(self, ids: ms.Tensor, gradients: ms.Tensor, handle: ms.Tensor) -> ms.Tensor:
         if not ops.isconstant(ids.shape):
             raise ValueError("a sparse embedding cannot be trained in a graph of dynamic shapes")
         if ids.size == 0:  # The op cannot take empty tensors.
             return ops.zeros_like(handle)
-        return self.op(ids, ops.cast(gradients, ms.float32), handle)
+        wide = gradients if gradients.dtype == ms.float32 else ops.cast(gradients, ms.float32)
+        return self.op(_indices(ids), wide, handle)
 
     def __call__(self, *tensors: ms.Tensor) -> ms.Tensor:
+        if isinstance(self._mailbox, DeviceMailbox):
+            return self.construct(*tensors)
         return ms.Tensor.from_numpy(self._mailbox.post(*map(memory.to_numpy, tensors)))
 
 
@@ -75,15 +92,44 @@ class _Tracked(nn.Cell):
 
 
 class _DeviceRows(EagerCell):
-    def __init__(self, table: ms.Parameter) -> None:
-        super().__init__(table=table, rows=table.shape[0])
+    """Uses MindSpore's Gather, or on a GPU our own: a wrong id would stop that one's device."""
+
+    def __init__(self, table: ms.Parameter, mailbox: Mailbox) -> None:
+        (rows, width), launch = table.shape, None
+        if isinstance(mailbox, DeviceMailbox):
+            launch = PythonLaunch(mailbox.queue_gather, [table], lambda ids: (*ids, width))
+        is_cuda = devices.current().is_cuda
+        super().__init__(table=table, rows=rows, width=width, launch=launch, clips=is_cuda)
 
     def construct(self, ids: ms.Tensor, training: bool) -> ms.Tensor:
+        if ops.isconstant(ids.shape) and ids.size == 0:  # On GPU, Select cannot take none.
+            return ops.zeros((*ids.shape, self.width), ms.float32)
+        if self.launch is not None and ops.isconstant(ids.shape) and ids.dtype in _INTEGERS:
+            return self.launch(ids)
+        if self.clips:  # The backward pass reports a wrong id.
+            return ops.gather(self.table, ops.clamp(ids, 0, self.rows - 1), 0)
         # Gather would count a negative id from the end; this far below, it fails.
         return ops.gather(self.table, ops.select(ids < 0, ids - self.rows, ids), 0)
 
     def __call__(self, ids: ms.Tensor, training: bool) -> ms.Tensor:
-        return gather_rows(self.table, id_array(ids, self.rows))
+        is_usual = isinstance(ids, ms.Tensor) and ids.dtype in _INTEGERS and ids.size
+        if self.launch is None or not is_usual:
+            return gather_rows(self.table, id_array(ids, self.rows))
+        if devices.is_on_host(ids):  # Here a wrong one can be reported at once.
+            id_array(ids, self.rows)
+        return self.launch(ids)
+
+
+class _ReportingTable(ms.Parameter, ms.Tensor):
+    """Reading it waits for the GPU, and so can raise what the last steps found."""
+
+    _mailbox: DeviceMailbox
+
+    def asnumpy(self) -> np.ndarray:
+        weights = ms.Tensor.asnumpy(self)
+        cuda.synchronize()
+        self._mailbox.raise_fault()
+        return weights
 
 
 class _HostRows(EagerCell):
@@ -115,13 +161,23 @@ class _HostRows(EagerCell):
 class Lookups(nn.Cell):
     """What both kinds of embedding do. `handle` stands for the table among trainable Parameters."""
 
-    def _connect(self, rows: EagerCell, shape: tuple[int, ...], padding_idx: int | None) -> None:
+    def _connect(self, shape: tuple[int, ...], padding_idx: int | None) -> None:
         self.vocab_size, self.embedding_size = shape
         self.padding_idx = padding_idx
         self.handle = ms.Parameter(ms.Tensor(np.zeros(TICKETS, np.float32)), name="handle")
-        mailbox = Mailbox(shape, padding_idx)
-        self.__dict__.update(_rows=rows, _mailbox=mailbox, _tracked=_Tracked(mailbox))
         self.handle._sparse_embedding = self
+
+    def __getattr__(self, name: str) -> Any:
+        # Made at their first use, because the device may be chosen after the network is built.
+        if name in ("_mailbox", "_rows", "_tracked"):
+            mailbox, rows = self._parts()
+            self.__dict__.update(_mailbox=mailbox, _rows=rows, _tracked=_Tracked(mailbox))
+            return self.__dict__[name]
+        return super().__getattr__(name)
+
+    def _parts(self) -> tuple[Mailbox, EagerCell]:
+        """Where gradient rows wait, and what looks rows up."""
+        raise NotImplementedError
 
     def construct(self, ids: ms.Tensor) -> ms.Tensor:
         return self._tracked(ops.stop_gradient(self._rows(ids, self.training)), ids, self.handle)
@@ -187,7 +243,17 @@ class Embedding(Lookups):
         if padding_idx is not None:
             weights[padding_idx] = 0
         self.embedding_table = memory.parameter_over(weights, "embedding_table")
-        self._connect(_DeviceRows(self.embedding_table), shape, padding_idx)
+        self._connect(shape, padding_idx)
+
+    def _parts(self) -> tuple[Mailbox, EagerCell]:
+        table, device = self.embedding_table, devices.current()
+        mailbox = fused_or_none(
+            requested_backend("auto") if device.is_cuda else "primitive",
+            lambda: DeviceMailbox(table.shape, self.padding_idx, device.stream()),
+        ) or Mailbox(table.shape, self.padding_idx)
+        if isinstance(mailbox, DeviceMailbox):
+            table.__class__, table._mailbox = _ReportingTable, mailbox
+        return mailbox, _DeviceRows(table, mailbox)
 
     def _rebuilt(self, memo: dict[int, Any]) -> Embedding:
         table = self.embedding_table
@@ -215,7 +281,10 @@ class HostEmbedding(Lookups):
             key = "embedding_table" if slot == WEIGHTS else f"table_{slot.name}"
             entry = host_entry(key, slot, functools.partial(table._saved_array, array_name(slot)))
             self.insert_param_to_cell(key, Window.onto(entry))
-        self._connect(_HostRows(table), table.shape, _checked_padding(padding_idx, table.shape[0]))
+        self._connect(table.shape, _checked_padding(padding_idx, table.shape[0]))
+
+    def _parts(self) -> tuple[Mailbox, EagerCell]:
+        return Mailbox(self.table.shape, self.padding_idx), _HostRows(self.table)
 
     def _rebuilt(self, memo: dict[int, Any]) -> HostEmbedding:
         return HostEmbedding(copy.deepcopy(self.table, memo), padding_idx=self.padding_idx)

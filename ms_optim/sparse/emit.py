@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ms_optim import devices
 from ms_optim.backends.fused.c_text import (
     C_TYPES,
     block,
@@ -17,10 +18,13 @@ from ms_optim.backends.program import GRADIENT, Store
 from ms_optim.language.nodes import TRUE, Level, Node, Slot, is_element, walk
 from ms_optim.sparse.trace import SQUARES, RowStep
 
-_DRIVERS = {"CPU": "cpu_rows.h", "GPU": "cuda_rows.h"}
+_DRIVERS = {
+    devices.CPU: ("cpu_groups.h", "cpu_rows.h"),
+    devices.GPU: ("cuda_groups.h", "cuda_rows.h"),
+}
 
 
-def source(step: RowStep, device: str) -> str:
+def source(step: RowStep, device: devices.Device) -> str:
     emitter = _RowEmitter(step)
     sizes = {
         "PREFETCH_BYTES": 0,  # What follows a row is seldom the next one wanted.
@@ -29,9 +33,11 @@ def source(step: RowStep, device: str) -> str:
         "STEP_VALUES": len(emitter.step_values),
     }
     lines = preamble(device, sizes)
-    for name in ("rows.h", _DRIVERS[device], "squares.h"):
-        lines.append(native_text(name, "ms_optim.sparse"))
-    return "\n".join([*lines, *emitter.functions(), ""])
+    groups, driver = _DRIVERS[device]
+    lines += [
+        native_text(name, "ms_optim.sparse") for name in ("rows.h", groups, "repeats.h", "table.h")
+    ]
+    return "\n".join([*lines, *emitter.functions(), native_text(driver, "ms_optim.sparse")])
 
 
 class _RowEmitter:
@@ -48,13 +54,8 @@ class _RowEmitter:
             f"S[{number}] = {self.scalar_value(found)};"
             for number, found in enumerate(self.step_values)
         ]
-        prefetches = [
-            f"prefetch({self.pointer(slot)}, {'table.width' if is_wide(slot) else 1});"
-            for slot in self.step.arrays
-        ]
         return [
             *block("DEVICE void compute_step(const double* inputs, double* S)", step_lines),
-            *block("DEVICE void prefetch_row(const Table& table, int64_t row)", prefetches),
             *block(
                 "DEVICE void update_row(const Table& table, const double* S, int64_t row, "
                 "const Repeats& repeats)",
@@ -103,8 +104,7 @@ class _RowEmitter:
         )
 
     def pointer(self, slot: Slot) -> str:
-        array = f"({C_TYPES[slot.dtype]}*)table.arrays[{list(self.step.arrays).index(slot)}]"
-        return f"{array} + row{' * table.width' if is_wide(slot) else ''}"
+        return f"({C_TYPES[slot.dtype]}*)table.row_of({list(self.step.arrays).index(slot)}, row)"
 
     def scalar(self, found: Node) -> str:
         if found.level is Level.CONSTANT:
@@ -134,7 +134,7 @@ class _RowEmitter:
     def element_value(self, found: Node) -> str:
         if found.op == "load":
             if found.attr == GRADIENT:
-                return "repeats.summed(i, n)"
+                return "summed(repeats, i, n)"
             return f"load({self.pointer(found.attr)} + i, n)"
         return element_operation(found, self.vector, self.narrowed)
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
 import numpy as np
 
+from ms_optim.backends.fallback import fused_or_none
 from ms_optim.engine.settings import checks
 from ms_optim.sparse.backlog import Backlog
 from ms_optim.sparse.batches import check_gradients, gradient_array, id_array
-from ms_optim.sparse.kernel import kernel_for
+from ms_optim.sparse.kernel import HostKernel, described
 from ms_optim.sparse.numpy_rows import update_with_numpy
 from ms_optim.sparse.pages import SharedArrays, first_state, start_state
 from ms_optim.sparse.table import Table, weight_array
@@ -63,13 +63,13 @@ class HostTable(Table):
         self._configuration = (shape, optimizer, backend, settings)
         self.staleness = staleness
         self._backlog = Backlog()
-        self._kernel = kernel_for(self._step, "CPU", self._requested)
+        self._kernel = fused_or_none(self._requested, lambda: HostKernel(self._step))
 
     def _attach(self, storage: SharedArrays | list[np.ndarray]) -> None:
         self._storage = storage
         *self._arrays, self._count = storage if isinstance(storage, list) else storage.arrays
-        addresses = [array.ctypes.data for array in self._arrays] + self._input_addresses()
-        self._addresses = (ctypes.c_void_p * len(addresses))(*addresses)
+        addresses = [array.ctypes.data for array in self._arrays]
+        self._places = described(self._step, self.shape, addresses), self._inputs.ctypes.data
 
     def __getstate__(self) -> Any:
         self.flush()
@@ -136,7 +136,7 @@ class HostTable(Table):
     def _apply(self, ids: np.ndarray, gradients: np.ndarray) -> None:
         self._set_inputs()
         if self._kernel:
-            self._kernel.update(self._addresses, self.shape, ids, gradients.ctypes.data)
+            self._kernel.update(*self._places, ids, gradients.ctypes.data)
         else:
             update_with_numpy(self._step, self._arrays, self._inputs, ids, gradients)
         self._count[0] += 1

@@ -10,17 +10,8 @@ import numpy as np
 from ms_optim.backends.program import GRADIENT
 from ms_optim.language import host
 from ms_optim.language.nodes import Level, Node, load, node
+from ms_optim.sparse.batches import summed_batch
 from ms_optim.sparse.trace import SQUARES, RowStep
-
-
-def summed_batch(ids: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The distinct ids and, in float64, each one's summed gradient and its gradients' squares."""
-    order = np.argsort(ids, axis=None)
-    rows, starts = np.unique(ids.reshape(-1)[order], return_index=True)
-    ordered = gradients.reshape(-1, gradients.shape[-1])[order].astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        squares = np.square(ordered).sum(1, keepdims=True)
-        return rows, np.add.reduceat(ordered, starts), np.add.reduceat(squares, starts)
 
 
 def update_with_numpy(

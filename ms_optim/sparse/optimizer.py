@@ -7,6 +7,7 @@ from typing import Any
 
 import mindspore as ms
 
+from ms_optim import devices
 from ms_optim.engine.optimizer import Optimizer
 from ms_optim.engine.settings.groups import Group
 from ms_optim.engine.settings.recipe import recipe_of
@@ -22,6 +23,10 @@ class RowUpdates(Optimizer):
 
     _rows_share_t = False  # Whether `t` counts the table's updates, and not each row's own.
 
+    @property
+    def _vetoes(self) -> bool:  # type: ignore[override]
+        return devices.current().is_cuda
+
     def _adopt(self, groups: list[Group], added: list[ms.Parameter]) -> None:
         tables: dict[int, TableStep] = dict(self.__dict__.get("_tables", {}))
         for_engine = list(groups)  # Of two groups that list a parameter, the plan takes the later.
@@ -35,7 +40,7 @@ class RowUpdates(Optimizer):
         if tables:
             self._show_tables()
             self.__dict__["_step"] = StepWithTables(
-                self._runner, tables.values(), self.param_length, self._scalars
+                self._runner, tables.values(), self.param_length
             )
 
     def _step_for(self, embedding: Lookups | None, group: Group) -> TableStep:
@@ -52,8 +57,10 @@ class RowUpdates(Optimizer):
                 "gradient rows are not reduced; share a HostTable between processes instead"
             )
         if isinstance(embedding, HostEmbedding):
-            return HostTableStep(embedding, self._options)
-        return DeviceTableStep(embedding, self._options, group, group.rule_class or type(self))
+            return HostTableStep(embedding, self._options, self._scalars)
+        return DeviceTableStep(
+            embedding, self._options, self._scalars, group, group.rule_class or type(self)
+        )
 
     def _show_tables(self) -> None:
         """Put the tables' state where the engine has put the handles' notes."""

@@ -19,9 +19,8 @@ from ms_optim.backends.generated import EagerCell, OwnGraph, Source, sequence
 from ms_optim.backends.primitive import operations as op
 from ms_optim.backends.program import GRADIENT
 from ms_optim.language.nodes import TRUE, Level, Node, Slot, is_element, load
-from ms_optim.sparse.batches import Waiting, gradient_array
+from ms_optim.sparse.batches import Waiting, gradient_array, summed_batch
 from ms_optim.sparse.callbacks import python_op
-from ms_optim.sparse.numpy_rows import summed_batch
 from ms_optim.sparse.trace import SQUARES, RowStep
 
 _PAGE_ELEMENTS = 1 << 16
@@ -47,8 +46,8 @@ class PrimitiveUpdate(EagerCell):
             _wide=_wide(),
         )
 
-    def construct(self, batch: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
-        left = self.paginate(batch)
+    def construct(self, inputs: tuple[Tensor, ...]) -> Tensor:
+        left = self.paginate(inputs[-1])  # Which comes from the op that leaves the batch.
         while left > 0:
             left = ops.depend(left - 1, self.body(self.page(left), inputs))
         return left
@@ -56,7 +55,7 @@ class PrimitiveUpdate(EagerCell):
     def run(self, ids: np.ndarray, gradients: Any, inputs: Sequence[Any]) -> None:
         self._waiting.ids, self._waiting.gradients = ids, gradient_array(gradients)
         # Plain tensors, or each Parameter would be compiled in.
-        values = tuple(Tensor(memory.to_numpy(each).astype(_wide())) for each in inputs)
+        values = tuple(Tensor(memory.to_numpy(each).astype(_wide()).reshape(1)) for each in inputs)
         with without_gradients():
             for number in range(self._paginate(None).item()):
                 page = tuple(map(Tensor, self._page(np.array([number + 1]))))

@@ -9,7 +9,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-from ms_optim.backends.choice import requested_backend
+from ms_optim.backends.fallback import requested_backend
 from ms_optim.backends.memory import to_numpy
 from ms_optim.engine.settings.groups import default_settings
 from ms_optim.engine.settings.options import OPTION_NAMES
@@ -86,10 +86,6 @@ class Table:
     def _set_inputs(self) -> None:
         for index, schedule in self._changing:
             self._inputs[index] = schedule(int(self._count[0]))
-
-    def _input_addresses(self) -> list[int]:
-        start = self._inputs.ctypes.data
-        return list(range(start, start + self._inputs.nbytes, self._inputs.itemsize))
 
     def _named_arrays(self) -> dict[str, np.ndarray]:
         self.flush()

@@ -1,25 +1,27 @@
 """Gathers from and updates a table that lies in Parameters, on either backend.
 
-From Python it is `update.run(ids, gradients, inputs)`. In a graph it is `update(batch, inputs)`,
-where `batch` describes the ids and gradients that wait on the host.
+From Python it is `update.run(ids, gradients, inputs)`. In a graph it is `update(inputs)`, for the
+ids and gradients that wait on the host.
 """
 
 from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import ops
 
-from ms_optim._mindspore import address_of, current_stream, wait_for_queued_ops, without_gradients
-from ms_optim.backends import memory, transfer
-from ms_optim.backends.fused.library import graph_op
+from ms_optim import devices
+from ms_optim._mindspore import without_gradients
+from ms_optim.backends import transfer
+from ms_optim.backends.fallback import fused_or_none
+from ms_optim.backends.fused.launch import PythonLaunch
+from ms_optim.backends.fused.launcher import Buffer
 from ms_optim.backends.generated import EagerCell
 from ms_optim.sparse.batches import Waiting
-from ms_optim.sparse.kernel import RowKernel, kernel_for
+from ms_optim.sparse.kernel import DeviceKernel, HostKernel, described
 from ms_optim.sparse.primitive import PrimitiveUpdate
 from ms_optim.sparse.trace import RowStep
 
@@ -30,7 +32,7 @@ def gather_rows(table: ms.Parameter, ids: np.ndarray) -> ms.Tensor:
     """From Python, with checked ids."""
     if not ids.size:
         return ms.Tensor.from_numpy(np.zeros((*ids.shape, table.shape[1]), np.float32))
-    if memory.device_target() == "CPU":  # An op would cost far more than the copy.
+    if devices.current().is_host:  # An op would cost far more than the copy.
         return ms.Tensor.from_numpy(transfer.read(table).reshape(table.shape).take(ids, 0))
     with without_gradients():
         return _gather(table, ms.Tensor(ids), 0)
@@ -39,48 +41,71 @@ def gather_rows(table: ms.Parameter, ids: np.ndarray) -> ms.Tensor:
 class FusedUpdate(EagerCell):
     name = "fused"
 
-    def __init__(self, kernel: RowKernel, arrays: Sequence[ms.Parameter]) -> None:
-        op = graph_op(kernel.path, "UpdateInGraph")
-        on_gpu = memory.device_target() == "GPU"
+    def __init__(self, step: RowStep, arrays: Sequence[ms.Parameter], waiting: Waiting) -> None:
+        device, shape = devices.current(), arrays[0].shape
+        kernel = HostKernel(step) if device.is_host else DeviceKernel(step, shape[1], device)
         super().__init__(
-            op=op, arrays=tuple(arrays), _shape=arrays[0].shape, _kernel=kernel, _on_gpu=on_gpu
+            kernel=kernel,
+            arrays=arrays,
+            _step=step,
+            _shape=shape,
+            _waiting=waiting,
+            _device=device,
         )
+        self.__dict__["launch"] = PythonLaunch(self._update_waiting, arrays)
 
-    def construct(self, batch: ms.Tensor, inputs: tuple[ms.Tensor, ...]) -> ms.Tensor:
-        return self.op(batch, *(self.arrays + inputs))
+    def construct(self, inputs: tuple[ms.Tensor, ...]) -> ms.Tensor:
+        return self.launch(*inputs)
 
-    def run(self, ids: np.ndarray, gradients: Any, inputs: Sequence[Any]) -> None:
-        """Gradients and inputs may lie on the device, as Tensors, or on the host."""
-        table = self.arrays[0]
-        if (table.shape, table.dtype) != (self._shape, ms.float32):
-            raise ValueError(
-                f"{table.name!r} must stay float32 of shape {self._shape}, "
-                f"got {table.dtype} of shape {table.shape}"
-            )
-        transfer.own_memory(table)
-        if self._on_gpu and any(each.device == "CPU" for each in self.arrays):
-            self.construct(ms.Tensor(np.zeros(4, np.int64)), ())  # No rows: this only moves them.
-        if isinstance(gradients, ms.Tensor):
-            gradients = ops.cast(gradients, ms.float32).contiguous()
-        wait_for_queued_ops()
-        *addresses, gradients_at = map(_address, (*self.arrays, *inputs, gradients))
-        self._kernel.update(
-            (ctypes.c_void_p * len(addresses))(*addresses),
-            self._shape,
-            ids,
-            gradients_at,
-            current_stream() if self._on_gpu else None,
-        )
+    def _update_waiting(self, buffers: list[Buffer], stream: int | None) -> None:
+        inputs = [each.address for each in buffers[len(self.arrays) : -1]]
+        self._update(buffers, inputs, self._waiting.ids, self._waiting.gradients, stream)
 
+    def run(
+        self,
+        ids: np.ndarray,
+        gradients: np.ndarray | ms.Tensor,
+        inputs: Sequence[float | ms.Tensor],
+    ) -> None:
+        tensors = [each for each in inputs if not isinstance(each, float)]
+        if not isinstance(gradients, np.ndarray):
+            tensors.append(gradients if gradients.dtype == ms.float32 else gradients.float())
+        buffers = self.launch.buffers(*tensors)
+        addresses = (each.address for each in buffers[len(self.arrays) :])
+        placed = [each if isinstance(each, float) else next(addresses) for each in inputs]
+        self._update(buffers, placed, ids, next(addresses, gradients), self._device.stream())
 
-def _address(values: Any) -> int:
-    return values.ctypes.data if isinstance(values, np.ndarray) else address_of(values)
+    def update_grouped(self, buffers: list[Buffer], stream: int | None) -> None:
+        """On a GPU, where the kernel's `grouping` has the batch: the arrays, inputs, `applied`."""
+        *inputs, applied, _ = (each.address for each in buffers[len(self.arrays) :])
+        self.kernel.queue_update(self._table(buffers), inputs, applied, stream)
+
+    def _table(self, buffers: list[Buffer]) -> ctypes.Array[ctypes.c_int64]:
+        addresses = [each.address for each in buffers[: len(self.arrays)]]
+        return described(self._step, self._shape, addresses)
+
+    def _update(
+        self,
+        buffers: list[Buffer],
+        inputs: Sequence[int | float],
+        ids: np.ndarray,
+        gradients: np.ndarray | int,
+        stream: int | None,
+    ) -> None:
+        if not ids.size:
+            return
+        if isinstance(self.kernel, DeviceKernel):
+            self.kernel.grouping.group(ids, gradients, stream)
+            self.kernel.queue_update(self._table(buffers), inputs, 0, stream)
+            return
+        read = ctypes.c_double.from_address
+        values = np.array([read(each).value if isinstance(each, int) else each for each in inputs])
+        gradients_at = gradients if isinstance(gradients, int) else gradients.ctypes.data
+        self.kernel.update(self._table(buffers), values.ctypes.data, ids, gradients_at)
 
 
 def update_for(
-    step: RowStep, arrays: Sequence[ms.Parameter], backend: str, waiting: Waiting | None = None
+    step: RowStep, arrays: Sequence[ms.Parameter], backend: str, waiting: Waiting
 ) -> FusedUpdate | PrimitiveUpdate:
-    kernel = kernel_for(step, memory.device_target(), backend)
-    if kernel:
-        return FusedUpdate(kernel, arrays)
-    return PrimitiveUpdate(step, arrays, waiting or Waiting())
+    fused = fused_or_none(backend, lambda: FusedUpdate(step, arrays, waiting))
+    return PrimitiveUpdate(step, arrays, waiting) if fused is None else fused

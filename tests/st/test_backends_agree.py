@@ -39,8 +39,6 @@ def outcome(seed, backend):
     options = {
         name: choose.choice(values) for name, values in OPTIONS.items() if choose.random() < 0.45
     }
-    if support.DEVICE != "CPU" and options.get("state_dtype") == "bfloat16":
-        del options["state_dtype"]
     groups = [
         {"params": params[:1], "lr": [0.01, 0.02]},
         {"params": params[1:], "weight_decay": 0.1},

@@ -12,8 +12,7 @@ from tests.support import assert_close, assert_same, paths, state_of, values
 from tests.table import ROWS, every_row
 
 EAGER, GRAPH = ("pynative", "fused"), ("graph", "fused")
-NO_STOCK_KERNEL_ON_CPU = ("Lamb", "LARS")
-DROP_INS = [row for row in ROWS if hasattr(nn, row.name) and row.name not in NO_STOCK_KERNEL_ON_CPU]
+DROP_INS = [row for row in ROWS if any(peer.stock_settings for peer in row.peers)]
 
 
 def test_every_public_optimizer_is_a_row():
@@ -61,14 +60,14 @@ def test_resumes_bit_for_bit(row, dtype, mode, backend, tmp_path):
 @pytest.mark.parametrize("row", DROP_INS, ids=lambda row: row.name)
 @pytest.mark.parametrize("loader", ["load_param_into_net", "load_state_dict"])
 def test_resumes_a_stock_checkpoint(row, loader, tmp_path):
-    settings = next(peer.settings for peer in row.peers if peer.is_stock)
-    stock, path = getattr(nn, row.name)(support.parameters(), **settings), str(tmp_path / "s.ckpt")
+    peer, path = next(each for each in row.peers if each.stock_settings), str(tmp_path / "s.ckpt")
+    stock = getattr(nn, row.name)(support.parameters(), **peer.stock_settings)
     weights = support.run(stock, 15)
     ms.save_checkpoint(stock, path)
     params = [
         support.parameter(weight, each.name) for weight, each in zip(weights, stock.parameters)
     ]
-    ours = row.build_with(params, **settings)
+    ours = row.build_with(params, **peer.settings)
     if loader == "load_state_dict":
         ours.load_state_dict(ms.load_checkpoint(path))
     else:

@@ -232,11 +232,13 @@ def test_a_refused_group_changes_nothing():
     assert_same(state_of(optimizer), state_of(plain))
 
 
-def test_a_graph_compiled_before_a_group_was_added_fails_and_moves_nothing(tmp_path, monkeypatch):
+def test_a_graph_compiled_before_a_group_was_added_fails_and_moves_nothing(
+    backend, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)  # MindSpore leaves a dump of each graph that fails.
     ms.set_context(mode=ms.GRAPH_MODE)
     *early, late = support.parameters()
-    optimizer = ms_optim.SGD(early)
+    optimizer = ms_optim.SGD(early, backend=backend)
     step, gradients = support.stepper(optimizer), support.gradient_arrays(0)[:2]
     step(gradients)
     optimizer.add_param_group({"params": [late]})

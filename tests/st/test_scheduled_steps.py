@@ -7,7 +7,7 @@ from mindspore.graph.api import cells_compile_cache, ms_compile_cache
 
 import ms_optim
 from ms_optim import schedules as s
-from ms_optim.backends.fused import library
+from ms_optim.backends.fused import cache
 from tests import support
 from tests.configs import SCHEDULE_CASES
 
@@ -89,8 +89,8 @@ def test_any_setting_follows_its_groups_schedule(mode, backend):
 
 
 def test_a_changing_rate_compiles_nothing(mode, backend, monkeypatch):
-    built, load = set(), library.load
-    monkeypatch.setattr(library, "load", lambda *args: (built.add(object()), load(*args))[1])
+    built, build = set(), cache.built
+    monkeypatch.setattr(cache, "built", lambda *args: (built.add(object()), build(*args))[1])
 
     def compiled():
         """Each kernel that was loaded, and each graph of a Cell or of `jit`."""

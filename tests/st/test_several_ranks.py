@@ -13,6 +13,8 @@ from tests.st.ranks import cases
 from tests.st.ranks.launch import launch
 from tests.table import ROWS
 
+pytestmark = pytest.mark.skipif(support.DEVICE != "CPU", reason="needs a GPU for each rank")
+
 MIXED = ["bfloat16", "float16", "float32"]
 
 

@@ -340,6 +340,7 @@ print(peak_after_training(2_000_000))
 """
 
 
+@pytest.mark.skipif(support.DEVICE != "CPU", reason="about the host's memory")
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
 @pytest.mark.parametrize("name", ["graph", pytest.param("pynative", marks=pytest.mark.full)])
 def test_no_dense_gradient_is_made(name, tmp_path):

@@ -1,10 +1,12 @@
+from tests import support
 from tests.data import catalogue_peers
 from tests.table.first_order import BAD_BETAS
-from tests.table.row import Peer, Row, stock, torch_peer
+from tests.table.row import Peer, Row, on_gpu, stock, torch_peer
 
 BAD_DECAY = ("weight_decay", -0.1)
 DECAYED = {"learning_rate": 0.01, "weight_decay": 0.3}
 DECOUPLED = {**DECAYED, "decoupled_weight_decay": True}
+STOCK_ADAGRAD = {"eps": 0} if support.DEVICE == "GPU" else {}  # Only the CPU kernel adds one.
 
 
 def stored_peers(name):
@@ -27,7 +29,8 @@ ROWS = [
         {"learning_rate": 0.1},
         [
             stock("Adagrad", learning_rate=0.1, weight_decay=0.1, loss_scale=4.0),
-            stock("Adagrad", accum=0.0, learning_rate=[0.1, 0.03] * 25),
+            stock("Adagrad", STOCK_ADAGRAD, accum=0.0, learning_rate=[0.1, 0.03] * 25),
+            *on_gpu(stock("Adagrad", learning_rate=0.1, update_slots=False)),
             like_torch(
                 "Adagrad",
                 {**DECAYED, "eps": 0.1, "lr_decay": 0.05},
@@ -55,6 +58,7 @@ ROWS = [
             # With l1, the stock CPU kernel has the wrong sign for positive weights.
             stock("FTRL", learning_rate=0.1, l2=0.1, weight_decay=0.1),
             stock("FTRL", initial_accum=0.5, learning_rate=0.05, lr_power=-0.7, loss_scale=2.0),
+            *on_gpu(stock("FTRL", learning_rate=0.1, l1=0.3, l2=0.1)),
             *stored_peers("FTRL"),
         ],
         [("initial_accum", -0.1), ("lr_power", 0.5), ("l1", -1.0), ("use_locking", True)],

@@ -1,4 +1,4 @@
-from tests.table.row import Row, stock, torch_peer
+from tests.table.row import Row, on_gpu, stock, torch_peer
 
 BAD_BETAS = [("beta1", 1.0), ("beta1", -0.1), ("beta2", 1.5), ("eps", -1e-8)]
 
@@ -20,6 +20,7 @@ ROWS = [
             stock("Momentum", learning_rate=0.05, momentum=0.9, weight_decay=0.01, loss_scale=4.0),
             stock("Momentum", learning_rate=[0.05, 0.01] * 25, momentum=0.9),
             # The stock class ignores use_nesterov on CPU.
+            *on_gpu(stock("Momentum", learning_rate=0.05, momentum=0.9, use_nesterov=True)),
             torch_peer(
                 {"learning_rate": 0.05, "momentum": 0.9, "use_nesterov": True},
                 "SGD",

@@ -1,9 +1,11 @@
-"""Stock Lamb and LARS have no CPU kernels, so their peers are torch's SGD and Adam, rescaled."""
+"""Stock Lamb has no CPU kernel and LARS none at all, so torch's Adam and SGD are rescaled."""
 
 import ms_optim
 from tests import support
 from tests.table.first_order import BAD_BETAS
-from tests.table.row import Peer, Row
+from tests.table.row import Peer, Row, on_gpu, stock
+
+AS_STOCK = {"max_trust_ratio": 10, "eps_in_norm_root": True}
 
 
 def lamb_from_adam(learning_rate, weight_decay):
@@ -55,8 +57,15 @@ ROWS = [
     Row(
         "Lamb",
         {"learning_rate": 0.05},
-        [lamb_from_adam(0.01, 0.1), lamb_from_adam(0.05, 0.0)],
-        [*BAD_BETAS, ("exclude_from_weight_decay", ["(bias"])],
+        [
+            lamb_from_adam(0.01, 0.1),
+            lamb_from_adam(0.05, 0.0),
+            *on_gpu(
+                stock("Lamb", AS_STOCK, learning_rate=0.01, eps=1e-2, weight_decay=0.1),
+                stock("Lamb", AS_STOCK, learning_rate=0.01, eps=30.0),  # The ratio exceeds 10.
+            ),
+        ],
+        [*BAD_BETAS, ("exclude_from_weight_decay", ["(bias"]), ("max_trust_ratio", 0)],
     ),
     Row(
         "LARS",

@@ -1,4 +1,4 @@
-from tests.table.row import Row, stock, torch_peer
+from tests.table.row import Row, on_gpu, stock, torch_peer
 
 ROWS = [
     Row(
@@ -10,6 +10,7 @@ ROWS = [
             stock("RMSProp", decay=0.8, momentum=0.5, weight_decay=0.01, loss_scale=4.0),
             stock("RMSProp", learning_rate=[0.02, 0.005] * 25, momentum=0.8),
             stock("RMSProp", learning_rate=0.01, momentum=0.5, epsilon=0.1, centered=True),
+            *on_gpu(stock("RMSProp", learning_rate=0.01, momentum=0.5, epsilon=0.1)),
             torch_peer(
                 {"learning_rate": 0.01, "decay": 0.99, "epsilon": 1e-2, "convention": "torch"},
                 "RMSprop",

@@ -19,7 +19,7 @@ class Peer:
     reason: str = ""
     shapes: tuple = support.SHAPES
     steps: int = 50
-    is_stock: bool = False  # The class of this name in `mindspore.nn`, whose checkpoint must load.
+    stock_settings: dict = None  # For the class in `mindspore.nn`, whose checkpoint must load.
 
 
 @dataclass
@@ -39,15 +39,20 @@ class Row:
         return (self.make or getattr(ms_optim, self.name))(params, **settings)
 
 
-def stock(name, **settings):
-    """The class of that name in `mindspore.nn`, with the same settings."""
+def stock(name, ours=None, **settings):
+    """The class of that name in `mindspore.nn`, with the same settings. `ours` adds to ours."""
 
     def weights(steps, shapes):
         import mindspore as ms
 
         return support.run(getattr(ms.nn, name)(support.parameters(shapes), **settings), steps)
 
-    return Peer(settings, weights, is_stock=True)
+    return Peer({**settings, **(ours or {})}, weights, stock_settings=settings)
+
+
+def on_gpu(*peers):
+    """Stock classes whose CPU kernel is missing or wrong."""
+    return peers if support.DEVICE == "GPU" else ()
 
 
 def torch_peer(settings, name, **theirs):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import ms_optim
-from ms_optim.backends import choice
+from ms_optim.backends import fallback
 from ms_optim.backends.fused import cache, compilers
 from tests import support
 
@@ -22,7 +22,7 @@ SOURCE = 'extern "C" int answer() { return 42; }'
 BUILD_AND_CALL = f"""
 import ctypes
 from ms_optim.backends.fused import cache, compilers
-print(ctypes.CDLL(str(cache.library({SOURCE!r}, compilers.cpu_compiler()))).answer())
+print(ctypes.CDLL(str(cache.built({SOURCE!r}, compilers.cpu_compiler()))).answer())
 """
 
 
@@ -52,13 +52,13 @@ def start():
 
 def test_entries_are_private_reused_and_keyed(folder):
     compiler = compilers.cpu_compiler()
-    entry = cache.library(SOURCE, compiler)
+    entry = cache.built(SOURCE, compiler)
     built = entry.stat()
     assert stat.S_IMODE(folder.stat().st_mode) == stat.S_IMODE(built.st_mode) == 0o700
-    assert cache.library(SOURCE, compiler).stat().st_ino == built.st_ino
-    cache.library(SOURCE + " ", compiler)
+    assert cache.built(SOURCE, compiler).stat().st_ino == built.st_ino
+    cache.built(SOURCE + " ", compiler)
     for change in ({"version": "next"}, {"flags": (*compiler.flags, "-g")}, {"processor": "other"}):
-        cache.library(SOURCE, replace(compiler, **change))
+        cache.built(SOURCE, replace(compiler, **change))
     assert len(list(folder.iterdir())) == 5
 
 
@@ -74,10 +74,10 @@ def test_entries_are_private_reused_and_keyed(folder):
     ids=["empty", "cut", "changed", "open to others", "a folder"],
 )
 def test_a_damaged_entry_is_rebuilt(folder, damage):
-    entry = cache.library(SOURCE, compilers.cpu_compiler())
+    entry = cache.built(SOURCE, compilers.cpu_compiler())
     sound = entry.read_bytes()
     damage(entry)
-    assert cache.library(SOURCE, compilers.cpu_compiler()).read_bytes() == sound
+    assert cache.built(SOURCE, compilers.cpu_compiler()).read_bytes() == sound
     assert stat.S_IMODE(entry.stat().st_mode) == 0o700
 
 
@@ -126,7 +126,7 @@ def test_names_never_reach_the_source(folder, mode):
     support.stepper(optimizer)([[1]])
     assert optimizer.parameters[0].asnumpy().tolist() == [0.5]
     other = ms_optim.SGD(support.parameters(), 0.25, backend="fused")
-    assert optimizer._plan.backend.code.source("CPU") == other._plan.backend.code.source("CPU")
+    assert optimizer._plan.backend.code.body == other._plan.backend.code.body
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_names_never_reach_the_source(folder, mode):
 )
 def test_without_a_compiler(setup, advice, folder, tmp_path, monkeypatch):
     expected = support.run(ms_optim.SGD(support.parameters()), 2)
-    monkeypatch.setattr(choice, "_reasons_given", set())
+    monkeypatch.setattr(fallback, "_reasons_given", set())
     setup(tmp_path, monkeypatch)
     with pytest.warns(RuntimeWarning, match=f"(?s)primitive backend.*{advice}"):
         optimizer = ms_optim.SGD(support.parameters())

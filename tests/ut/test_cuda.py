@@ -1,131 +1,98 @@
-"""The generated CUDA without a GPU: nvcc compiles it, and an emulator runs it.
+"""What can be known of the kernels' speed without a card: their registers and their accesses."""
 
-The emulator checks indexing, reductions, barriers and alignment. It says nothing of streams.
-"""
-
-import ctypes
-import shutil
-from dataclasses import replace
-from pathlib import Path
+import re
 
 import mindspore as ms
+import numpy as np
 import pytest
 
 import ms_optim
-from ms_optim.backends.fused import cache, compilers, library
-from ms_optim.backends.fused.emit import Code
+from ms_optim import sparse
+from ms_optim.backends import fallback
+from ms_optim.backends.fused import library, nvrtc
 from tests import support
-from tests.table import ROWS
+from tests.table import every_row
 
-pytestmark = pytest.mark.skipif(support.DEVICE != "CPU", reason="on a GPU all tests run the CUDA")
+pytestmark = support.gpu_only
 
-EMULATOR = Path(__file__).parent / "cuda_emulator"
 EVERYTHING = {
     "clip_norm": 1.0,
     "clip_value": 0.5,
     "accumulate": 2,
     "ema": 0.9,
-    "state_dtype": "int8",
     "loss_scale": ms_optim.DynamicLossScale(4, 2),
 }
-SHAPES = [(17_001,), (0,), (33, 129), (), (1027,)]
-DTYPES = [ms.float32, ms.float32, ms.float16, ms.float32, ms.bfloat16]
-
-
-def lamb(**options):
-    params = [
-        support.parameter(array, f"w{i}", dtype)
-        for i, (array, dtype) in enumerate(zip(support.random_arrays(SHAPES), DTYPES))
-    ]
-    return ms_optim.Lamb(params, [0.1, 0.05], backend="fused", **options)
-
-
-def compile_with_nvcc(optimizer):
-    try:
-        compiler = compilers.cuda_compiler(80)
-    except ms_optim.FusedUnavailableError as error:
-        if shutil.which("nvcc"):
-            raise
-        pytest.skip(str(error))
-    built = cache.library(optimizer._plan.backend.code.source("GPU"), compiler).read_bytes()
-    assert b"Step0" in built and b"pass_kernel" in built
-
-
-@pytest.mark.parametrize(
-    "options", [EVERYTHING, {"state_dtype": "bfloat16", "master_weights": False}]
-)
-def test_nvcc_compiles_every_option(options):
-    compile_with_nvcc(lamb(**options))
-
-
-@pytest.mark.parametrize(
-    "row",
-    [
-        pytest.param(
-            row, id=row.name, marks=() if row.name in ("ASGD", "Muon") else pytest.mark.full
-        )
-        for row in ROWS
-    ],
-)
-def test_nvcc_compiles_the_rule(row):
-    compile_with_nvcc(row.build(support.parameters(), backend="fused"))
 
 
 @pytest.fixture
-def emulate(monkeypatch):
-    host = compilers.cpu_compiler()
-    traps = (
-        "-fsanitize=alignment,bounds",
-        "-fsanitize-undefined-trap-on-error",
-        "-fno-strict-aliasing",
-    )
-    compiler = replace(
-        host, flags=(*host.flags, *traps, f"-I{EMULATOR}", "-include", "cuda_runtime.h")
-    )
-    try:
-        cache.library("_Float16 half;", host)
-    except ms_optim.FusedUnavailableError:
-        pytest.skip("the emulator needs a compiler with _Float16")
-    source = Code.source
-
-    def load(text, device):
-        path = cache.library(text, compiler)
-        return path, ctypes.CDLL(str(path))
-
-    def switch():
-        monkeypatch.setattr(Code, "source", lambda code, _: source(code, "GPU"))
-        monkeypatch.setattr(library, "load", load)
-
-    return switch
+def sources(monkeypatch):
+    """Each text that is built for the GPU."""
+    found, build = [], library.for_gpu
+    monkeypatch.setattr(library, "for_gpu", lambda source: found.append(source) or build(source))
+    return found
 
 
-def outcome(optimizer):
-    step = support.stepper(optimizer)
-    for number in range(4):
-        gradients = support.gradient_arrays(
-            number, [weight.shape for weight in optimizer.parameters]
-        )
-        step([None if index == 3 else each for index, each in enumerate(gradients)])
-    return [*support.values(optimizer.parameters), *support.state_of(optimizer).values()]
+def assert_fit_for_a_card(source, architectures=(70, 80, 90)):
+    for architecture in architectures:
+        ptx, log = nvrtc.translate(source, f"-arch=sm_{architecture}", "--ptxas-options=-v")
+        spills = re.findall(r"(\d+) bytes spill", log)
+        assert spills and set(spills) == {"0"}, log
+    for kernel in ptx.decode().split(".entry ")[1:]:
+        if kernel.startswith(("run_Pass", "update_rows", "gather", "post")):
+            assert re.search(r"\bld(\.\w+)*\.v4\.[ufb]32", kernel), kernel[:20]
+    assert re.search(r"\bst(\.\w+)*\.v4\.[ufb]32", ptx.decode())
+
+
+@every_row
+def test_a_rule_spills_nothing_and_moves_128_bits_at_a_time(row, sources):
+    row.build(support.parameters(), backend="fused")
+    assert_fit_for_a_card(*sources)
+
+
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
+def test_so_do_all_options_together(state_dtype, sources):
+    params = support.parameters([(4096,)], ms.float16)
+    ms_optim.Lamb(params, [0.1, 0.05], backend="fused", state_dtype=state_dtype, **EVERYTHING)
+    assert_fit_for_a_card(*sources)
+
+
+@pytest.mark.parametrize("optimizer", [sparse.RowAdagrad, ms_optim.LazyAdam])
+def test_so_do_row_updates(optimizer, sources):
+    sparse.DeviceTable(np.ones((1, 1), np.float32), optimizer, backend="fused")
+    assert len(sources) == 2
+    for source in sources:
+        assert_fit_for_a_card(source)
+
+
+def test_a_card_newer_than_nvrtc_gets_its_newest_ptx():
+    assert nvrtc.for_capability(75).architecture == 75
+    assert 80 <= nvrtc.for_capability(199).architecture < 199
+    with pytest.raises(ms_optim.FusedUnavailableError, match=r"compute capability 3\.5"):
+        nvrtc.for_capability(35)
+
+
+def refuse_the_module(ptx):
+    raise OSError("cuModuleLoadData gave CUDA error 222")
 
 
 @pytest.mark.parametrize(
-    "options", [{}, EVERYTHING, {"state_dtype": "bfloat16", "master_weights": False}]
+    ("spoil", "cause"),
+    [
+        (lambda patch: patch.setenv("CXX", "no-such-compiler"), "no-such-compiler"),
+        (lambda patch: patch.setattr(nvrtc, "_LIBRARIES", ("libnone.so",)), "does not load"),
+        (lambda patch: patch.setattr(library.cuda, "Module", refuse_the_module), "error 222"),
+    ],
+    ids=["no compiler", "no NVRTC", "an old driver"],
 )
-def test_emulated_cuda_agrees_with_the_cpu(options, mode, emulate):
-    expected = outcome(lamb(**options))
-    emulate()
-    support.assert_close(outcome(lamb(**options)), expected, 1e-6)
-
-
-def test_emulated_cuda_takes_many_unaligned_tensors(emulate):
-    def build():
-        flat = support.random_arrays([(3001,)])[0]
-        params = [support.parameter([0], f"w{i}") for i in range(300)]
-        for index, each in enumerate(params):
-            each.set_data(ms.Tensor.from_numpy(flat[1 + 9 * index : 10 + 9 * index]))
-        return ms_optim.AdamW(params, backend="fused")
-
-    expected = outcome(build())
-    emulate()
-    support.assert_same(outcome(build()), expected)
+def test_whatever_fails_gives_one_warning_and_the_primitive_backend(spoil, cause, monkeypatch):
+    monkeypatch.setattr(fallback, "_reasons_given", set())
+    monkeypatch.setattr(library, "_modules", {})
+    for cached in ("_library", "for_capability"):
+        monkeypatch.setattr(nvrtc, cached, getattr(nvrtc, cached).__wrapped__)
+    spoil(monkeypatch)
+    embedding = sparse.Embedding(2, 1, embedding_table="zeros")
+    with pytest.warns(RuntimeWarning, match=cause) as warned:
+        optimizer = sparse.lazy(ms_optim.SGD)(embedding.trainable_params(), 1)
+    assert len(warned) == 1 and optimizer.backend == "primitive"
+    ms.nn.TrainOneStepCell(embedding, optimizer)(ms.Tensor([1]))
+    assert embedding.embedding_table.asnumpy().tolist() == [[0], [-1]]

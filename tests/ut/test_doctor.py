@@ -26,7 +26,6 @@ def test_a_sound_installation(capsys, without_a_card):
 def test_numpy_2_and_no_compiler(capsys, monkeypatch, without_a_card):
     monkeypatch.setattr(np, "__version__", "2.1.0")
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setenv("NVCC", "no-such-compiler")
     found = problems(capsys)
     assert "pip install 'numpy<2'" in found and "'no-such-compiler' is no program; install" in found
 

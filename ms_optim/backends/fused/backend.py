@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
+from ms_optim import devices
 from ms_optim._mindspore import without_gradients
-from ms_optim.backends import memory, transfer
+from ms_optim.backends import cuda, memory
 from ms_optim.backends.base import Backend
 from ms_optim.backends.calls import Temporaries, emit_calls
 from ms_optim.backends.fused import library, tables
-from ms_optim.backends.fused.emit import emit
-from ms_optim.backends.fused.inspector import Inspector
+from ms_optim.backends.fused.emit import Segment, emit
 from ms_optim.backends.fused.launch import Launch, no_gradient
+from ms_optim.backends.fused.launcher import Kernels
 from ms_optim.backends.generated import EagerCell, Source, sequence
 from ms_optim.backends.gradients import Checked
 from ms_optim.backends.layout import Layout
@@ -27,35 +29,36 @@ class FusedBackend(Backend):
     name = "fused"
 
     def __init__(self, program: Program) -> None:
-        device = memory.device_target()
+        device = devices.current()
         timetable = arrange(program)
         code = emit(program, timetable)
-        built = library.load(code.source(device), device)
-        super().__init__(program, Layout(program, stack_all=False))
+        built = (library.for_gpu if device.is_cuda else library.for_cpu)(code.source(device))
+        super().__init__(program, Layout(program, for_ops=False))
         self.__dict__.update(
             code=code, built=built, launches=[], stand_ins=(no_gradient(),) * len(program.members)
         )
         self.__dict__["body"] = self._write_body(program, timetable)
-        is_one_launch = len(code.segments) == 1
-        self.__dict__["inspector"] = (
-            Inspector(self.launches[0].leading, self.checker.weights) if is_one_launch else None
-        )
+        self.__dict__["only"] = self.launches[0] if len(code.segments) == 1 else None
 
     def __call__(self, gradients: Any) -> Any:
-        inspector = self.inspector
-        if inspector and inspector.accepts(gradients):
-            return self.launches[0].run_at(inspector.addresses, inspector.kinds)
-        return super().__call__(gradients)
+        if self.only is None or not self.only.ran_as_usual(gradients):
+            super().__call__(gradients)
 
     def run_eagerly(self, gradients: Checked) -> Any:
         with without_gradients():
             return self.body(gradients, ())
 
     def retire(self) -> None:
-        # A CPU launch refuses a table of no tensors.
         for launch in self.launches:
-            if memory.device_target() == "CPU":
-                transfer.write(launch.fixed[0], 0, slice(0, 1))
+            launch.plan.retire()
+
+    def _kernels(self, segment: Segment, chunks: int) -> Kernels:
+        if not isinstance(self.built, cuda.Module):
+            function = self.built[f"Segment{len(self.launches)}"]
+            return Kernels(ctypes.cast(function, ctypes.c_void_p).value or 0, chunks)
+        stages = [(f"run_{name}", chunks if is_pass else 1) for name, is_pass in segment.stages]
+        receiving = [("receive", 1)] * (2 if segment.stages[0][1] else 1)
+        return Kernels(on_gpu=[(self.built.function(name), n) for name, n in receiving + stages])
 
     def _write_body(self, program: Program, timetable: Timetable) -> EagerCell:
         source, token = Source(), ""
@@ -94,11 +97,11 @@ class FusedBackend(Backend):
                 *program.scalars.values(),
                 *(self.layout.buckets[bucket].buffers[slot] for bucket, slot in kept),
             ]
-            outputs = [
-                (self.layout.buckets[bucket].count(slot), slot.dtype) for bucket, slot in made
+            forms = [
+                [((self.layout.buckets[bucket].count(slot),), slot.dtype) for bucket, slot in keys]
+                for keys in (taken, made)
             ]
-            path, loaded = self.built
-            launch = Launch(path, loaded, len(self.launches), leading, weights, outputs)
+            launch = Launch(self._kernels(segment, shared[0].shape[0]), leading, weights, *forms)
             self.launches.append(launch)
             results = source.effect(
                 launch, "gradients", sequence([temporaries[key] for key in taken])

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from importlib import resources
 
-from ms_optim.backends.fused.compilers import require_supported
+from ms_optim import devices
+from ms_optim.backends.fused.compilers import FusedUnavailableError
 from ms_optim.language.nodes import Node, is_element
 
 C_TYPES = {
@@ -19,8 +20,8 @@ C_TYPES = {
     "int32": "int32_t",
 }
 _LANGUAGE = {
-    "CPU": ("basics.h", "cpu_lanes.h", "values.h", "thread_pool.h"),
-    "GPU": ("basics.h", "cuda_lanes.h", "values.h"),
+    devices.CPU: ("basics.h", "cpu_lanes.h", "values.h", "thread_pool.h"),
+    devices.GPU: ("basics.h", "cuda_lanes.h", "values.h"),
 }
 
 
@@ -29,7 +30,7 @@ def literal(value: float | bool) -> str:
         return str(value).lower()
     if math.isfinite(value):
         return repr(value)
-    return f"(double){'NAN' if math.isnan(value) else '-INFINITY' if value < 0 else 'INFINITY'}"
+    return "not_a_number()" if math.isnan(value) else f"{'-' * (value < 0)}infinity()"
 
 
 def operation(found: Node, args: Iterable[str]) -> str:
@@ -59,11 +60,11 @@ def native_text(name: str, package: str = "ms_optim.backends.fused") -> str:
     return (resources.files(package) / "native" / name).read_text()
 
 
-def preamble(device: str, sizes: Mapping[str, int]) -> list[str]:
+def preamble(device: devices.Device, sizes: Mapping[str, float]) -> list[str]:
     """What a kernel starts with: its constants, and the language's operations on `device`."""
-    require_supported(device)
+    if device not in _LANGUAGE:
+        raise FusedUnavailableError(f"fused kernels exist for CPU and GPU, not for {device.name}")
     return [
-        *["#define MS_OPTIM_CUDA"] * (device == "GPU"),
-        *(f"constexpr int {name} = {value};" for name, value in sizes.items()),
+        *(f"constexpr auto {name} = {value};" for name, value in sizes.items()),
         *map(native_text, _LANGUAGE[device]),
     ]

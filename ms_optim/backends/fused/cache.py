@@ -17,6 +17,7 @@ import warnings
 from pathlib import Path
 
 from ms_optim.backends.fused.compilers import Compiler, FusedUnavailableError
+from ms_optim.backends.fused.nvrtc import Nvrtc
 from ms_optim.backends.scratch import folder_of_this_process
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -47,10 +48,10 @@ def folder() -> Path:
         ) from error
 
 
-def library(source: str, compiler: Compiler) -> Path:
-    """The path of `source` as a shared library, built now unless a sound entry exists."""
+def built(source: str, compiler: Compiler | Nvrtc) -> Path:
+    """The path of `source` as a shared library or as PTX, built now unless a sound entry exists."""
     key = hashlib.sha256(repr((source, compiler)).encode()).hexdigest()[:40]
-    entry = folder() / f"{key}.so"
+    entry = folder() / f"{key}{compiler.suffix}"
     if not _is_sound(entry):
         try:
             _build(source, compiler, entry)
@@ -59,6 +60,10 @@ def library(source: str, compiler: Compiler) -> Path:
                 f"cannot write to {entry.parent} ({error}); set MS_OPTIM_CACHE"
             ) from error
     return entry
+
+
+def content(entry: Path) -> bytes:
+    return entry.read_bytes()[:-_DIGEST_BYTES]
 
 
 def _claim(path: Path) -> bool:
@@ -76,8 +81,8 @@ def _claim(path: Path) -> bool:
     return os.access(path, os.W_OK | os.X_OK)
 
 
-def _seal(entry: Path, content: bytes) -> bytes:
-    return hashlib.sha256(entry.name.encode() + content).digest()
+def _seal(entry: Path, code: bytes) -> bytes:
+    return hashlib.sha256(entry.name.encode() + code).digest()
 
 
 def _is_sound(entry: Path) -> bool:
@@ -89,24 +94,23 @@ def _is_sound(entry: Path) -> bool:
             or status.st_mode & 0o022
         ):
             return False
-        content = entry.read_bytes()
+        sealed = entry.read_bytes()
     except OSError:
         return False
-    return content[-_DIGEST_BYTES:] == _seal(entry, content[:-_DIGEST_BYTES])
+    return sealed[-_DIGEST_BYTES:] == _seal(entry, sealed[:-_DIGEST_BYTES])
 
 
-def _build(source: str, compiler: Compiler, entry: Path) -> None:
+def _build(source: str, compiler: Compiler | Nvrtc, entry: Path) -> None:
     _remove_abandoned_builds(entry.parent)
     with tempfile.TemporaryDirectory(prefix=_BUILD_PREFIX, dir=entry.parent) as scratch:
-        text, built = Path(scratch, f"kernel{compiler.suffix}"), Path(scratch, "kernel.so")
-        text.write_text(source)
-        compiler.run(Path(scratch), text.name, built.name)
-        content = built.read_bytes()
-        built.write_bytes(content + _seal(entry, content))
-        built.chmod(0o700)
+        draft = Path(scratch, f"kernel{compiler.suffix}")
+        compiler.build(source, draft)
+        code = draft.read_bytes()
+        draft.write_bytes(code + _seal(entry, code))
+        draft.chmod(0o700)
         if entry.is_dir() and not entry.is_symlink():
             shutil.rmtree(entry)
-        built.replace(entry)
+        draft.replace(entry)
 
 
 def _remove_abandoned_builds(cache: Path) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from ms_optim import devices
 from ms_optim.backends.fused.c_text import C_TYPES, block, literal, native_text, operation, preamble
 from ms_optim.backends.fused.emit_pass import PassEmitter
 from ms_optim.backends.passes import Tick, Timetable, Work, tick_of
@@ -16,7 +17,7 @@ from ms_optim.backends.program import Program, Store
 from ms_optim.language.nodes import TRUE, Level, Node, Slot
 
 PREFETCH_BYTES = 2048  # How far a CPU pass reads ahead.
-_LAUNCHERS = {"CPU": "cpu_launch.h", "GPU": "cuda_launch.h"}
+_LAUNCHERS = {devices.CPU: "cpu_launch.h", devices.GPU: "cuda_launch.h"}
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Segment:
 
     times: list[int]
     is_ops: bool
+    stages: list[tuple[str, bool]] = field(default_factory=list)  # Its name; is it a pass?
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Code:
     sizes: dict[str, int] = field(default_factory=dict)
     body: str = ""
 
-    def source(self, device: str) -> str:
+    def source(self, device: devices.Device) -> str:
         start = preamble(device, self.sizes)
         return "\n".join([*start, *map(native_text, ("call.h", _LAUNCHERS[device])), self.body])
 
@@ -75,7 +77,6 @@ class _Emitter:
 
     def emit(self) -> Code:
         lines: list[str] = []
-        cases: list[str] = []
         launched = [segment for segment in self.code.segments if not segment.is_ops]
         for number, segment in enumerate(launched):
             calls = []
@@ -87,17 +88,9 @@ class _Emitter:
                     else [self.scalars_struct(times)]
                 ):
                     lines += text
-                    calls.append(f"run_{'pass' if is_pass else 'scalars'}<{name}>(launch);")
-            cases += block(f"if (segment == {number})", calls)
-        lines += block(
-            "static int run_segment(int segment, Launch launch)",
-            [
-                "if (int status = begin_launch(launch)) return status;",
-                *cases,
-                "return end_launch();",
-            ],
-        )
-        lines += [f"GRAPH_ENTRY({number})" for number in range(len(launched))]
+                    calls.append(f"{'PASS' if is_pass else 'SCALARS'}({name})")
+                    segment.stages.append((name, is_pass))
+            lines.append(f"SEGMENT({number}, {' '.join(calls)})")
         for start, table in self.tables:
             self.code.numbers[start] = len(self.code.numbers)
             self.code.numbers += table

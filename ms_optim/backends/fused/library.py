@@ -1,19 +1,18 @@
-"""Loads a built kernel, tells it how many threads it may use, and makes ops of its functions."""
+"""Builds generated code and loads it: a library for the CPU, a module for the GPU."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 from pathlib import Path
-from typing import Any
-
-import mindspore as ms
-from mindspore import ops
 
 from ms_optim._mindspore import configured_op_threads
-from ms_optim.backends.fused import cache, compilers
+from ms_optim.backends import cuda
+from ms_optim.backends.fused import cache, compilers, nvrtc
+from ms_optim.backends.fused.compilers import FusedUnavailableError
 
-_loaded: dict[Path, ctypes.CDLL] = {}
+_libraries: dict[Path, ctypes.CDLL] = {}
+_modules: dict[Path, cuda.Module] = {}
 _pools: list[ctypes.c_void_p] = []
 
 
@@ -31,26 +30,36 @@ def thread_count() -> int:
     return min(cores, configured_op_threads() or (openmp.isdecimal() and int(openmp)) or cores)
 
 
-def load(source: str, device: str) -> tuple[Path, ctypes.CDLL]:
-    """Build `source` for `device` if need be, and load it."""
-    path = cache.library(source, compilers.for_device(device))
-    if path not in _loaded:
+def opened(path: Path) -> ctypes.CDLL:
+    if path not in _libraries:
         try:
-            _loaded[path] = ctypes.CDLL(str(path))
+            _libraries[path] = ctypes.CDLL(str(path))
         except OSError as error:
-            raise compilers.FusedUnavailableError(
+            raise FusedUnavailableError(
                 f"the built kernel does not load ({error}); set MS_OPTIM_CACHE to a folder that "
                 "allows programs to run"
             ) from error
-    loaded = _loaded[path]
-    if device == "CPU":
-        if not _pools:
-            _pools.append(ctypes.cast(loaded.ShareOut, ctypes.c_void_p))
-        loaded.Configure(_pools[0], thread_count())
-    return path, loaded
+    return _libraries[path]
 
 
-def graph_op(path: Path, function: str, shapes: Any = (1,), dtypes: Any = ms.float32) -> Any:
-    """An op that updates its inputs in place. By default its output is only a token."""
-    op = ops.Custom(f"{path}:{function}", shapes, dtypes, "aot")
-    return op.add_prim_attr("side_effect_mem", True)  # Or the graph reorders reads and the update.
+def for_cpu(source: str) -> ctypes.CDLL:
+    """`source` holds native/thread_pool.h, which is told how many threads it may use."""
+    loaded = opened(cache.built(source, compilers.cpu_compiler()))
+    if not _pools:
+        _pools.append(ctypes.cast(loaded.ShareOut, ctypes.c_void_p))
+    loaded.Configure(_pools[0], thread_count())
+    return loaded
+
+
+def for_gpu(source: str) -> cuda.Module:
+    compiler = nvrtc.for_this_card()
+    path = cache.built(source, compiler)
+    if path not in _modules:
+        try:
+            _modules[path] = cuda.Module(cache.content(path))
+        except OSError as error:
+            raise FusedUnavailableError(
+                f"the driver refuses the kernel from {compiler} ({error}); install a driver that "
+                "is no older than that CUDA release"
+            ) from error
+    return _modules[path]

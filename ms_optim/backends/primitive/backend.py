@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import mindspore as ms
 import numpy as np
+from mindspore import ops
 
+from ms_optim import devices
 from ms_optim._mindspore import without_gradients
-from ms_optim.backends import memory
+from ms_optim.backends import memory, transfer
 from ms_optim.backends.base import Backend
 from ms_optim.backends.generated import OwnGraph
 from ms_optim.backends.gradients import Checked
@@ -17,19 +20,34 @@ from ms_optim.backends.primitive import operations as op
 from ms_optim.backends.primitive.step import StepWriter
 from ms_optim.backends.program import Program
 
+_assert = ops.Assert()
+
 
 class PrimitiveBackend(Backend):
     name = "primitive"
 
     def __init__(self, program: Program) -> None:
         _refuse_missing_kernels(program)
-        super().__init__(program, Layout(program, stack_all=True))
+        super().__init__(program, Layout(program, for_ops=True))
         step = StepWriter(program, self.layout).write()
-        self.__dict__.update(step=step, _alone=OwnGraph(step), stand_ins=self.checker.weights)
+        self.__dict__.update(
+            step=step,
+            stand_ins=self.checker.weights,
+            is_current=memory.buffer(np.ones(1, np.int32)),
+            checks_currency=devices.current().has_assert,
+            _alone=OwnGraph(step),
+            _presence=functools.lru_cache(8)(lambda present: op.presence(present, len(present))),
+        )
         self.enable_tuple_broaden = True
 
     def body(self, gradients: tuple[ms.Tensor, ...], present: tuple[bool, ...]) -> ms.Tensor:
-        return self.step(gradients, op.presence(present, len(gradients)))
+        mask = op.presence(present, len(gradients))
+        if self.checks_currency:
+            mask = ops.depend(mask, _assert(self.is_current > 0, (self.is_current,)))
+        return self.step(gradients, mask)
+
+    def retire(self) -> None:
+        transfer.write(self.is_current, 0)
 
     def run_eagerly(self, gradients: Checked) -> Any:
         present = tuple(gradient is not None for gradient in gradients)
@@ -40,7 +58,7 @@ class PrimitiveBackend(Backend):
             for weight, gradient in zip(self.stand_ins, gradients)
         )
         with without_gradients():
-            return self._alone(filled, op.presence(present, len(present)))
+            return self._alone(filled, self._presence(present))
 
 
 def _plain(gradient: ms.Tensor) -> ms.Tensor:
@@ -49,6 +67,9 @@ def _plain(gradient: ms.Tensor) -> ms.Tensor:
 
 
 def _refuse_missing_kernels(program: Program) -> None:
-    dtypes = {store.slot.dtype for kernel in program.kernels for store in kernel.stores}
-    if "bfloat16" in dtypes and memory.device_target() == "GPU":
-        raise TypeError('MindSpore has no bfloat16 kernels on GPU; use backend="fused"')
+    for member in program.members:
+        if member.parameter.dtype == ms.bfloat16 and not devices.current().has_bfloat16_ops:
+            raise TypeError(
+                f"no op of MindSpore's can read {member.parameter.name!r}, since it has no bfloat16 "
+                f'kernels on {devices.current().name}; use backend="fused"'
+            )

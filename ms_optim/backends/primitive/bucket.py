@@ -181,7 +181,11 @@ class BucketWriter:
         if slot.temporary:
             return step.temporaries[self.bucket.index, slot]
         if not is_external(slot):
-            rows = step.read(self.bucket.buffers[slot], (self.shape[0], -1), "float32")
+            buffer = self.bucket.buffers[slot]
+            if buffer.dtype == ms.int16:
+                bits = source.call(op.reshape, source.ref(buffer), self.shape)
+                return source.call(op.from_bfloat16_bits, bits)
+            rows = step.read(buffer, (self.shape[0], -1), "float32")
             return source.call(op.per_element, rows, self.shape[1]) if slot.per_block else rows
         rows, first = self.whole_rows(slot), self.bucket.first
         if first.length != first.size:
@@ -208,7 +212,9 @@ class BucketWriter:
         if slot.per_block:
             value = source.assign(f"{value}[:, ::{BLOCK}]")
         if not is_external(slot):
-            return [(self.bucket.buffers[slot], value)]
+            buffer = self.bucket.buffers[slot]
+            is_bits = buffer.dtype == ms.int16
+            return [(buffer, source.call(op.to_bfloat16_bits, value) if is_bits else value)]
         if first.length != first.size:
             old = self.whole_rows(slot)
             parts = [f"{old}[:, :{first.start}]"] * (first.start > 0) + [value]

@@ -105,9 +105,13 @@ def per_element(blocks: Tensor, length: int) -> Tensor:
     return reshape(repeated, (blocks.shape[0], -1))[:, :length]
 
 
+def _shifted(bits: Tensor, shift: int) -> Tensor:
+    return _shift(bits, ops.zeros_like(bits) + shift)  # On GPU, RightShift does not broadcast.
+
+
 def _mixed(bits: Tensor, shift: int) -> Tensor:
     low = _and(bits, Tensor(0xFFFFFFFF, ms.int64))
-    return _xor(low, _shift(low, Tensor(shift, ms.int64)))
+    return _xor(low, _shifted(low, shift))
 
 
 def noise(seed: Tensor, start: int, stop: int) -> Tensor:
@@ -115,7 +119,7 @@ def noise(seed: Tensor, start: int, stop: int) -> Tensor:
     index = reshape(ops.arange(start, stop, dtype=ms.int64), (1, -1))
     bits = _mixed(index * 0x2C1B3C6D + cast(seed, ms.int64), 16)
     bits = _mixed(_mixed(bits * 0x7FEB352D, 15) * 0x297A2D39, 16)
-    return cast(_shift(bits, Tensor(8, ms.int64)), ms.float32) / 16777216.0
+    return cast(_shifted(bits, 8), ms.float32) / 16777216.0
 
 
 def stochastic_bfloat16(x: Tensor, uniform: Tensor, wide: Any) -> Tensor:
@@ -125,3 +129,22 @@ def stochastic_bfloat16(x: Tensor, uniform: Tensor, wide: Any) -> Tensor:
     spacing = ops.pow(two, _floor(ops.log(size) / ops.log(two) + 1e-11) - 7)
     rounded = cast(_floor(size / spacing + cast(uniform, wide)) * spacing, ms.float32)
     return select(ops.isfinite(rounded), select(x < 0, -rounded, rounded), x)
+
+
+@ms.constexpr
+def _bfloat16_values(count: int) -> Tensor:
+    """The values of the first `count` bit patterns."""
+    return Tensor((np.arange(count, dtype=np.uint32) << 16).view(np.float32))
+
+
+def from_bfloat16_bits(bits: Tensor) -> Tensor:
+    """Where ops lack bfloat16, state lies in int16. No op reads bits as a float; a table does."""
+    signed = cast(bits, ms.int32)
+    return gather(_bfloat16_values(0x10000), select(signed < 0, signed + 0x10000, signed), 0)
+
+
+def to_bfloat16_bits(x: Tensor) -> Tensor:
+    """Of values that bfloat16 holds exactly. The patterns up to 0x7F80, infinity, rise in value."""
+    size = ops.searchsorted(_bfloat16_values(0x7F81), _abs(x), out_int32=True)
+    size = select(_unequal(x, x), ops.zeros_like(size) + 0x7FC0, size)
+    return cast(select(_or(x < 0, 1 / x < 0), size - 0x8000, size), ms.int16)

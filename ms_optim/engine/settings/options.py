@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ms_optim.backends.choice import requested_backend
+from ms_optim.backends.fallback import requested_backend
 from ms_optim.engine.settings import checks
 from ms_optim.engine.settings.loss_scale import DynamicLossScale
 

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from ms_optim.backends import memory
 from ms_optim.backends.program import Kernel, Member
@@ -85,5 +85,5 @@ def _cut(sizes: list[int], fractions: list[float]) -> list[Runs]:
             for border in borders
         ]
         edges = [0, *(min(cut, size) for cut in cuts), size]
-        runs.append(tuple((a, b) if a < b else NOTHING for a, b in zip(edges, edges[1:])))
+        runs.append(tuple((a, b) if a < b else NOTHING for a, b in pairwise(edges)))
     return runs

@@ -9,8 +9,9 @@ from typing import Any
 import mindspore as ms
 from mindspore import ops
 
+from ms_optim import devices
 from ms_optim._mindspore import without_gradients
-from ms_optim.backends import memory, transfer
+from ms_optim.backends import transfer
 from ms_optim.backends.exchange import Fence, OrderedAllGather
 from ms_optim.backends.generated import EagerCell, Source, sequence
 from ms_optim.backends.primitive import operations as op
@@ -91,9 +92,10 @@ def _grouped(
 
 
 def _sent_as(weight: ms.Parameter) -> ms.dtype:
-    if weight.dtype != ms.bfloat16 or memory.device_target() == "Ascend":
+    device = devices.current()
+    if weight.dtype != ms.bfloat16 or device.sends_bfloat16:
         return weight.dtype
-    if memory.device_target() == "GPU":
+    if not device.has_bfloat16_ops:
         raise TypeError(
             f"shard=True cannot gather {weight.name!r}: MindSpore has no bfloat16 kernels on GPU"
         )

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import mindspore as ms
 import numpy as np
 
 from ms_optim.backends import memory
@@ -64,6 +65,12 @@ class Stored:
                 "save it; on every rank, call ms_optim.save_shards() or optimizer.state_dict()"
             )
 
+    def on_device(self) -> ms.Tensor | None:
+        """A tensor over the buffer's own memory, if that is on a GPU."""
+        self.require_whole()
+        slot = self.storage.slots[0]
+        return self.layout.on_device(self.member, slot, self.shape) if self.is_shared else None
+
     def read(self) -> np.ndarray:
         self.require_whole()
         return self.read_own().reshape(self.shape)
@@ -104,6 +111,9 @@ class Derived:
     compute: Callable[[], np.ndarray | float]
     is_shared = False
     runs = ()
+
+    def on_device(self) -> None:
+        return None
 
     def read(self) -> np.ndarray:
         return np.full(self.shape, self.compute(), self.dtype)

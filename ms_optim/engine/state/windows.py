@@ -13,9 +13,10 @@ from ms_optim.engine.state.entries import Derived, Stored
 
 
 class Window(ms.Parameter, ms.Tensor):
-    """On CPU, float32 state shares the buffer's memory. Other state is fetched when it is read."""
+    """float32 state shares the buffer's memory. Other state is fetched when it is read."""
 
     entry: Stored | Derived
+    _is_on_device = False
 
     @staticmethod
     def onto(entry: Stored | Derived) -> Window:
@@ -33,7 +34,12 @@ class Window(ms.Parameter, ms.Tensor):
 
     def refreshed(self) -> Window:
         """Bring the tensor itself up to date, for ops, which bypass the methods below."""
-        ms.Tensor.assign_value(self, ms.Tensor.from_numpy(self.entry.read()))
+        if not self._is_on_device:
+            alias = self.entry.on_device()
+            self._is_on_device = alias is not None
+            ms.Tensor.assign_value(
+                self, ms.Tensor.from_numpy(self.entry.read()) if alias is None else alias
+            )
         return self
 
     @property

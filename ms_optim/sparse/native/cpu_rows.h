@@ -1,23 +1,15 @@
-// Groups a batch by row, then shares the distinct rows among the pool.
+// Shares a batch's distinct rows among the pool. kernel.py mirrors `Status`.
+enum Status { DONE, OUT_OF_RANGE = -1, OUT_OF_MEMORY = -2 };
 constexpr int64_t ROWS_AHEAD = 8;  // Enough to hide a trip to memory.
 constexpr int64_t CACHE_LINE = 64, MOST_PREFETCHED = 512;  // Then the processor sees the pattern.
 
-#define ROW(i, n) [&](int64_t i, int n) __attribute__((always_inline))
-
-template <class Body> DEVICE void for_row(int64_t width, Body body) {
-  int64_t i = 0;
-  for (; i + LANES <= width; i += LANES) body(i, LANES);
-  if (i < width) body(i, (int)((width - i) % LANES));
-}
-
-DEVICE double row_total(const Sum& sum) { return sum.own(); }
-DEVICE bool writes_row_values() { return true; }
-
-template <class T> DEVICE void prefetch(const T* from, int64_t count) {
-  int64_t bytes = count * (int64_t)sizeof(T);
-  if (bytes > MOST_PREFETCHED) bytes = MOST_PREFETCHED;
-  for (int64_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch((const char*)from + at, 1);
-  __builtin_prefetch((const char*)from + bytes - 1, 1);
+DEVICE void prefetch_row(const Table& table, int64_t row) {
+  UNROLL for (int k = 0; k < ARRAYS; k++) {
+    const char* from = table.row_of(k, row);
+    int64_t bytes = table.row_bytes[k] < MOST_PREFETCHED ? table.row_bytes[k] : MOST_PREFETCHED;
+    for (int64_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(from + at, 1);
+    __builtin_prefetch(from + bytes - 1, 1);
+  }
 }
 
 struct Grouped {
@@ -26,22 +18,6 @@ struct Grouped {
   int32_t *next, *firsts;
   double S[STEP_VALUES + 1];
 };
-
-// Fills in `next` and `firsts`, and gives the number of distinct rows.
-static int64_t group(Grouped& work, int32_t* buckets, int bits) {
-  const Batch& batch = work.batch;
-  memset(buckets, 0xFF, sizeof(int32_t) << bits);
-  int64_t distinct = 0, mask = ((int64_t)1 << bits) - 1;
-  for (int32_t position = 0; position < batch.count; position++) {
-    int64_t id = batch.id(position), bucket = first_bucket(id, bits);
-    while (buckets[bucket] != NONE && batch.id(buckets[bucket]) != id) bucket = (bucket + 1) & mask;
-    int32_t last = buckets[bucket];
-    (last == NONE ? work.firsts[distinct++] : work.next[last]) = position;
-    work.next[position] = NONE;
-    buckets[bucket] = position;
-  }
-  return distinct;
-}
 
 // `work` is a copy, which no store to a row can alias.
 static void update_rows(const Grouped work, int64_t begin, int64_t end) {
@@ -53,24 +29,28 @@ static void update_rows(const Grouped work, int64_t begin, int64_t end) {
   }
 }
 
-static int update(const Table& table, void* const* inputs, Batch batch, void*) {
-  int bits = bucket_bits(batch.count);
-  int32_t* scratch = (int32_t*)malloc((2 * batch.count + ((int64_t)1 << bits)) * sizeof(int32_t));
-  if (!scratch) return OUT_OF_MEMORY;
-  Grouped work = {table, batch, scratch, scratch + batch.count, {}};
-  double values[INPUTS + 1];
-  for (int i = 0; i < INPUTS; i++) values[i] = *(const double*)inputs[i];
-  compute_step(values, work.S);
+// Python has checked them too, but a wrong one here would write outside the table.
+template <class Id> static bool all_below(const Id* ids, int64_t count, int64_t rows) {
+  bool below = true;
+  for (int64_t i = 0; i < count; i++) below &= (uint64_t)(int64_t)ids[i] < (uint64_t)rows;
+  return below;
+}
 
-  int64_t rows = group(work, scratch + 2 * batch.count, bits);
-  int64_t useful = batch.count * table.width / ELEMENTS_PER_THREAD;
+extern "C" int Update(const Table* table, const double* inputs, const void* ids, int64_t id_bytes,
+                      const float* gradients, int64_t count) {
+  if (!(id_bytes == 8 ? all_below((const int64_t*)ids, count, table->rows)
+                      : all_below((const int32_t*)ids, count, table->rows))) return OUT_OF_RANGE;
+  int bits = 1;
+  while (((int64_t)1 << bits) < 2 * count) bits++;
+  int32_t* scratch = (int32_t*)malloc((2 * count + ((int64_t)1 << bits)) * sizeof(int32_t));
+  if (!scratch) return OUT_OF_MEMORY;
+  Grouped work = {*table, {ids, id_bytes, gradients, count}, scratch, scratch + count, {}};
+  compute_step(inputs, work.S);
+
+  int64_t rows = group(work.batch, work.next, work.firsts, scratch + 2 * count, bits);
+  int64_t useful = count * table->width / ELEMENTS_PER_THREAD;
   int64_t grain = useful > 1 && threads > 1 ? rows / (8 * threads) + 1 : rows;
   in_parallel(rows, grain, useful, [&](int64_t begin, int64_t end) { update_rows(work, begin, end); });
   free(scratch);
-  return DONE;
-}
-
-static int read_batch(const void* from, Batch* batch, void*) {
-  memcpy(batch, from, sizeof *batch);
   return DONE;
 }

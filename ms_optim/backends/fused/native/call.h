@@ -46,37 +46,3 @@ struct Call {
     return result;
   }
 };
-
-// One launch, as the host sees it.
-struct Launch {
-  Call call;
-  int inputs;
-  int64_t chunks;
-  void* stream;
-};
-
-static int run_segment(int segment, Launch launch);
-
-extern "C" int Run(int segment, int inputs, void** data, const int8_t* kinds, int64_t chunks,
-                   void* stream) {
-  return run_segment(segment, Launch{Call{data, kinds}, inputs, chunks, stream});
-}
-
-static int run_from_graph(int segment, int inputs, void** data, int64_t** shapes,
-                          const char** dtypes, void* stream) {
-  int8_t* kinds = new int8_t[inputs];
-  for (int i = 0; i < inputs; i++) {
-    kinds[i] = !strcmp(dtypes[i], "float32") ? FLOAT32
-               : !strcmp(dtypes[i], "float16") ? FLOAT16
-               : !strcmp(dtypes[i], "bfloat16") ? BFLOAT16 : ABSENT;
-  }
-  int status = Run(segment, inputs, data, kinds, shapes[CHUNKS][0], stream);
-  delete[] kinds;
-  return status;
-}
-
-#define GRAPH_ENTRY(segment)                                                              \
-  extern "C" int Step##segment(int inputs, void** data, int*, int64_t** shapes,           \
-                               const char** dtypes, void* stream, void*) {                \
-    return run_from_graph(segment, inputs, data, shapes, dtypes, stream);                 \
-  }

@@ -20,7 +20,16 @@ LANES_OF(int8_t, Chars);
 LANES_OF(uint8_t, Bytes);
 typedef Ints Truths;
 
+#if defined(__clang__) || __GNUC__ >= 9
 #define CONVERT(value, type) __builtin_convertvector(value, type)
+#else
+template <class To, class From> DEVICE To converted(const From& from) {
+  To to = {};
+  for (unsigned l = 0; l < sizeof from / sizeof from[0]; l++) to[l] = from[l];
+  return to;
+}
+#define CONVERT(value, type) converted<type>(value)
+#endif
 #define EACH_LANE(expression)                              \
   Floats result;                                           \
   for (int l = 0; l < WIDTH; l++) result[l] = expression;  \
@@ -53,7 +62,7 @@ DEVICE Shorts to_float16(Floats x) {
   return result;
 }
 #else
-DEVICE Floats lanes_sqrt(Floats x) { EACH_LANE(sqrtf(x[l])); }
+DEVICE Floats lanes_sqrt(Floats x) { EACH_LANE(MATH(sqrtf)(x[l])); }
 DEVICE Floats from_float16(Shorts x) {
   Words bits = CONVERT(x, Words), size = bits & 0x7FFF;
   Words normal = (size << 13) + (size >= 0x7C00 ? 0x70000000u - Words{} : 0x38000000u - Words{});
@@ -71,21 +80,23 @@ DEVICE Shorts to_float16(Floats x) {
 }
 #endif
 
-DEVICE Floats lanes_floor(Floats x) { EACH_LANE(floorf(x[l])); }
-DEVICE Floats lanes_exp(Floats x) { EACH_LANE(expf(x[l])); }
-DEVICE Floats lanes_log(Floats x) { EACH_LANE(logf(x[l])); }
-DEVICE Floats lanes_cos(Floats x) { EACH_LANE(cosf(x[l])); }
-DEVICE Floats lanes_sin(Floats x) { EACH_LANE(sinf(x[l])); }
-DEVICE Floats lanes_tanh(Floats x) { EACH_LANE(tanhf(x[l])); }
-DEVICE Floats lanes_pow(Floats x, Floats y) { EACH_LANE(powf(x[l], y[l])); }
+DEVICE Floats lanes_floor(Floats x) { EACH_LANE(MATH(floorf)(x[l])); }
+DEVICE Floats lanes_exp(Floats x) { EACH_LANE(MATH(expf)(x[l])); }
+DEVICE Floats lanes_log(Floats x) { EACH_LANE(MATH(logf)(x[l])); }
+DEVICE Floats lanes_cos(Floats x) { EACH_LANE(MATH(cosf)(x[l])); }
+DEVICE Floats lanes_sin(Floats x) { EACH_LANE(MATH(sinf)(x[l])); }
+DEVICE Floats lanes_tanh(Floats x) { EACH_LANE(MATH(tanhf)(x[l])); }
+DEVICE Floats lanes_pow(Floats x, Floats y) { EACH_LANE(MATH(powf)(x[l], y[l])); }
 
 #if defined(__AVX2__)
-// Compilers widen these in halves, or one at a time.
-#define WIDENING(Narrow, Wide, instruction)                 \
-  DEVICE Wide integers(Narrow x) {                          \
-    Wide result;                                            \
-    asm(instruction " %1, %0" : "=v"(result) : "x"(x));     \
-    return result;                                          \
+// Compilers widen these in halves, or one at a time. Clang has no register for a vector of 8 bytes.
+template <class Narrow, int BYTES = sizeof(Narrow)> struct InRegister { typedef Narrow type; };
+template <class Narrow> struct InRegister<Narrow, 8> { typedef double type; };
+#define WIDENING(Narrow, Wide, instruction)                                              \
+  DEVICE Wide integers(Narrow x) {                                                       \
+    Wide result;                                                                         \
+    asm(instruction " %1, %0" : "=v"(result) : "x"(bits_as<InRegister<Narrow>::type>(x))); \
+    return result;                                                                       \
   }
 #else
 #define WIDENING(Narrow, Wide, instruction) \

@@ -34,19 +34,21 @@ DEVICE int first_tensor() { return 0; }
 DEVICE int tensor_stride() { return 1; }
 DEVICE void barrier() {}
 
-static int begin_launch(Launch& launch) { return launch.call.header().tensors ? 0 : 1; }
-static int end_launch() { return 0; }
-
-template <class Scalars> static void run_scalars(const Launch& launch) {
+template <class Scalars> static void run_scalars(const Call& call, int64_t) {
   FlushSubnormals flush;
-  Scalars::run(launch.call);
+  Scalars::run(call);
 }
 
-template <class Pass> static void run_pass(const Launch& launch) {
-  int64_t grain = launch.chunks / (RUNS_PER_THREAD * threads) + 1;
-  int64_t useful = launch.call.header().elements / ELEMENTS_PER_THREAD;
-  in_parallel(launch.chunks, grain, useful, [&](int64_t begin, int64_t end) {
-    for (int64_t chunk = begin; chunk < end; chunk++) Pass::run(launch.call, chunk);
+template <class Pass> static void run_pass(const Call& call, int64_t chunks) {
+  int64_t grain = chunks / (RUNS_PER_THREAD * threads) + 1;
+  int64_t useful = call.header().elements / ELEMENTS_PER_THREAD;
+  in_parallel(chunks, grain, useful, [&](int64_t begin, int64_t end) {
+    for (int64_t chunk = begin; chunk < end; chunk++) Pass::run(call, chunk);
     __sync_synchronize();  // Also orders the stores that bypassed the cache.
   });
 }
+
+#define SCALARS(name) run_scalars<name>(Call{data, kinds}, chunks);
+#define PASS(name) run_pass<name>(Call{data, kinds}, chunks);
+#define SEGMENT(number, stages) \
+  extern "C" void Segment##number(void** data, const int8_t* kinds, int64_t chunks) { stages }

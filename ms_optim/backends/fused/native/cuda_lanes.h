@@ -1,8 +1,7 @@
 // On a GPU a lane is a plain number, and a thread takes four elements in one wide load.
-#include <cuda_fp16.h>
-#include <cuda_runtime.h>
+constexpr int WIDTH = 1, PARTS = 4, THREADS = 256, WARP = 32;
 
-constexpr int WIDTH = 1, PARTS = 4;
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
 
 typedef float Floats;
 typedef double Doubles;
@@ -22,8 +21,16 @@ DEVICE float lane(float x, int) { return x; }
 DEVICE double lane(double x, int) { return x; }
 DEVICE Truths truth_not(Truths x) { return !x; }
 
-DEVICE Floats from_float16(Shorts x) { return __half2float(__ushort_as_half(x)); }
-DEVICE Shorts to_float16(Floats x) { return __half_as_ushort(__float2half_rn(x)); }
+DEVICE Floats from_float16(Shorts x) {
+  Floats result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(x));
+  return result;
+}
+DEVICE Shorts to_float16(Floats x) {
+  Shorts result;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result) : "f"(x));
+  return result;
+}
 
 DEVICE Floats lanes_sqrt(Floats x) { return sqrtf(x); }
 DEVICE Floats lanes_floor(Floats x) { return floorf(x); }
@@ -68,6 +75,11 @@ template <class Raw, class T> DEVICE void write_whole(T* to, const Raw& raw) {
   typedef typename Word<sizeof(Raw)>::type Wide;
   if ((uintptr_t)to % sizeof(Raw)) write_some(to, raw, PARTS);
   else *(Wide*)to = bits_as<Wide>(raw);
+}
+
+DEVICE double sum_of_warp(double own) {
+  for (int offset = WARP / 2; offset; offset /= 2) own += __shfl_xor_sync(~0u, own, offset);
+  return own;
 }
 
 // A warp holds one block.

@@ -25,14 +25,14 @@ DEVICE M spread(bool x) { EACH_PART(M, splat(x)); }
   }
 
 UNARY(neg, -x, -x)
-UNARY(abs, fabs(x), bits_as<Floats>(bits_as<Words>(x) & 0x7FFFFFFFu))
-UNARY(sqrt, sqrt(x), lanes_sqrt(x))
-UNARY(floor, floor(x), lanes_floor(x))
-UNARY(exp, exp(x), lanes_exp(x))
-UNARY(log, log(x), lanes_log(x))
-UNARY(cos, cos(x), lanes_cos(x))
-UNARY(sin, sin(x), lanes_sin(x))
-UNARY(tanh, tanh(x), lanes_tanh(x))
+UNARY(abs, MATH(fabs)(x), bits_as<Floats>(bits_as<Words>(x) & 0x7FFFFFFFu))
+UNARY(sqrt, MATH(sqrt)(x), lanes_sqrt(x))
+UNARY(floor, MATH(floor)(x), lanes_floor(x))
+UNARY(exp, MATH(exp)(x), lanes_exp(x))
+UNARY(log, MATH(log)(x), lanes_log(x))
+UNARY(cos, MATH(cos)(x), lanes_cos(x))
+UNARY(sin, MATH(sin)(x), lanes_sin(x))
+UNARY(tanh, MATH(tanh)(x), lanes_tanh(x))
 BINARY(add, double, Floats, V, x + y)
 BINARY(sub, double, Floats, V, x - y)
 BINARY(mul, double, Floats, V, x * y)
@@ -55,7 +55,7 @@ DEVICE V op_where(const M& c, const V& x, const V& y) {
   EACH_PART(V, c.part[k] ? x.part[k] : y.part[k]);
 }
 
-DEVICE double op_pow(double x, double y) { return pow(x, y); }
+DEVICE double op_pow(double x, double y) { return MATH(pow)(x, y); }
 DEVICE V op_pow(const V& x, const V& y) { EACH_PART(V, lanes_pow(x.part[k], y.part[k])); }
 // Exponents that rules take as settings are nearly always one of these, and pow is slow.
 DEVICE V op_pow(const V& x, float y) {

@@ -1,4 +1,4 @@
-"""Chooses the backend that runs a program."""
+"""Which backend is asked for, and the one warning where the fused one cannot run."""
 
 from __future__ import annotations
 
@@ -7,11 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
-from ms_optim.backends.base import Backend
-from ms_optim.backends.fused.backend import FusedBackend
 from ms_optim.backends.fused.compilers import FusedUnavailableError
-from ms_optim.backends.primitive.backend import PrimitiveBackend
-from ms_optim.backends.program import Program
 
 _Built = TypeVar("_Built")
 _NAMES = ("auto", "fused", "primitive")
@@ -43,8 +39,3 @@ def fused_or_none(requested: str, build: Callable[[], _Built]) -> _Built | None:
             message = f"ms_optim is using its slower primitive backend: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return None
-
-
-def build_backend(program: Program, requested: str) -> Backend:
-    fused = fused_or_none(requested, lambda: FusedBackend(program))
-    return PrimitiveBackend(program) if fused is None else fused

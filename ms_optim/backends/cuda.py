@@ -1,0 +1,148 @@
+"""The calls that we make to CUDA, whose libraries MindSpore's GPU plugin has loaded already."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Sequence
+from ctypes import byref, c_int, c_size_t, c_void_p
+
+import mindspore as ms
+import numpy as np
+
+THREADS, WARP = 256, 32  # Of a block, as in native/cuda_lanes.h.
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_PORTABLE_AND_MAPPED = 3
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def check(status: int, what: str) -> None:
+    if status:
+        name = ctypes.c_char_p()
+        _driver().cuGetErrorName(status, byref(name))
+        raise OSError(f"{what} gave CUDA error {status} ({(name.value or b'unknown').decode()})")
+
+
+def _call(name: str, *arguments: object) -> None:
+    check(getattr(_driver(), name)(*arguments), name)
+
+
+def _device() -> c_int:
+    device = c_int()
+    _call("cuInit", 0)
+    _call("cuDeviceGet", byref(device), ms.get_current_device()[1])
+    return device
+
+
+def compute_capability() -> int:
+    """Of MindSpore's device, such as 90."""
+    major, minor = c_int(), c_int()
+    _call("cuDeviceGetAttribute", byref(major), _CAPABILITY_MAJOR, _device())
+    _call("cuDeviceGetAttribute", byref(minor), _CAPABILITY_MINOR, _device())
+    return major.value * 10 + minor.value
+
+
+@functools.cache
+def _context() -> c_void_p:
+    context = c_void_p()
+    _call("cuDevicePrimaryCtxRetain", byref(context), _device())
+    return context
+
+
+def _in_context(name: str, *arguments: object, library: ctypes.CDLL | None = None) -> None:
+    _call("cuCtxPushCurrent_v2", _context())
+    try:
+        check(getattr(library or _driver(), name)(*arguments), name)
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def for_the_launcher() -> list[int]:
+    """A `Driver` of native/launcher.h."""
+    names = ("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuLaunchKernel")
+    pointers = [*(ctypes.cast(_driver()[name], c_void_p) for name in names), _context()]
+    return [pointer.value or 0 for pointer in pointers]
+
+
+def synchronize() -> None:
+    _in_context("cuCtxSynchronize")
+
+
+def copy(target: int, source: int, count: int) -> None:
+    """`count` bytes between host and device, in either direction; done when it returns."""
+    if count:
+        _in_context("cuMemcpy", c_void_p(target), c_void_p(source), c_size_t(count))
+        synchronize()
+
+
+def download(address: int, shape: tuple[int, ...], dtype: np.dtype | type) -> np.ndarray:
+    array = np.empty(shape, dtype)
+    copy(array.ctypes.data, address, array.nbytes)
+    return array
+
+
+def queue_upload(target: int, array: np.ndarray, stream: int | None) -> None:
+    """A copy from pageable memory has read its source by the time that the call returns."""
+    places = c_void_p(target), c_void_p(array.ctypes.data)
+    _in_context("cuMemcpyHtoDAsync_v2", *places, c_size_t(array.nbytes), c_void_p(stream))
+
+
+def queue_zeros(target: int, count: int, stream: int | None) -> None:
+    _in_context("cuMemsetD8Async", c_void_p(target), 0, c_size_t(count), c_void_p(stream))
+
+
+def _free(name: str, address: c_void_p, library: ctypes.CDLL | None = None) -> None:
+    synchronize()  # Queued kernels may still use it.
+    _in_context(name, address, library=library)
+
+
+class Memory:
+    """Zeroed device memory outside MindSpore's pool, for threads that cannot make a Tensor."""
+
+    def __init__(self, count: int, stream: int | None) -> None:
+        address = c_void_p()
+        _in_context("cuMemAlloc_v2", byref(address), c_size_t(count))
+        weakref.finalize(self, _free, "cuMemFree_v2", address).atexit = False
+        self.address, self.size = address.value or 0, count
+        queue_zeros(self.address, count, stream)
+
+
+class Signals:
+    """Integers on the host that a kernel can write, so that reading them waits for nothing."""
+
+    def __init__(self, count: int) -> None:
+        runtime, address = ctypes.CDLL("libcudart.so.11.0"), c_void_p()
+        size = c_size_t(8 * count)
+        _in_context("cudaHostAlloc", byref(address), size, _PORTABLE_AND_MAPPED, library=runtime)
+        weakref.finalize(self, _free, "cudaFreeHost", address, runtime).atexit = False
+        self.address = address.value or 0
+        self.values = (ctypes.c_int64 * count).from_address(self.address)
+        self.values[:] = [0] * count
+
+
+class Module:
+    """PTX, which the driver has compiled for the card."""
+
+    def __init__(self, ptx: bytes) -> None:
+        self._handle, self._functions = c_void_p(), dict[str, int]()
+        _in_context("cuModuleLoadData", byref(self._handle), ptx)
+
+    def function(self, name: str) -> int:
+        if name not in self._functions:
+            found = c_void_p()
+            _in_context("cuModuleGetFunction", byref(found), self._handle, name.encode())
+            self._functions[name] = found.value or 0
+        return self._functions[name]
+
+    def launch(self, name: str, blocks: int, stream: int | None, words: Sequence[int]) -> None:
+        """Queue a kernel whose one argument is a struct of 64-bit fields."""
+        argument = (ctypes.c_int64 * len(words))(*words)
+        pointers = (c_void_p * 1)(ctypes.addressof(argument))
+        sizes = blocks, 1, 1, THREADS, 1, 1, 0
+        function = c_void_p(self.function(name))
+        _in_context("cuLaunchKernel", function, *sizes, c_void_p(stream), pointers, None)

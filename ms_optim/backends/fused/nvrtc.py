@@ -1,0 +1,88 @@
+"""Compiles device code with NVRTC, a library that MindSpore's GPU plugin needs too."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+
+from ms_optim.backends import cuda
+from ms_optim.backends.fused.compilers import FusedUnavailableError
+
+# First those that the plugins link: the driver may be too old for the PTX of any other.
+_LIBRARIES = ("libnvrtc.so.11.2", "libnvrtc.so.11.1", "libnvrtc.so.12", "libnvrtc.so.13")
+_FLAGS = ("-std=c++17", "--fmad=false")  # Unfused, the results are the CPU's.
+_OLDEST_CARD = 60  # The first with atomic sums of doubles.
+
+
+@dataclass(frozen=True)
+class Nvrtc:
+    version: str
+    architecture: int
+    suffix = ".ptx"
+
+    def build(self, source: str, output: Path) -> None:
+        ptx, log = translate(source, f"-arch=compute_{self.architecture}")
+        if ptx is None:
+            raise FusedUnavailableError(f"{self} could not build a kernel:\n{log[-2000:]}")
+        output.write_bytes(ptx)
+
+    def __str__(self) -> str:
+        return f"NVRTC {self.version} for compute_{self.architecture}"
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    for name in _LIBRARIES:
+        with contextlib.suppress(OSError):
+            if hasattr(library := ctypes.CDLL(name), "nvrtcCompileProgram"):
+                return library
+    raise FusedUnavailableError(
+        f"NVRTC ({_LIBRARIES[0]}) does not load; add the lib64 of CUDA 11 to LD_LIBRARY_PATH"
+    )
+
+
+def translate(source: str, *flags: str) -> tuple[bytes | None, str]:
+    """The PTX, or None if there is none, and the compiler's log."""
+    library, program = _library(), c_void_p()
+    options = [flag.encode() for flag in (*_FLAGS, *flags)]
+
+    def fetched(what: str) -> bytes:
+        size = c_size_t()
+        library[f"nvrtcGet{what}Size"](program, byref(size))
+        text = ctypes.create_string_buffer(size.value + 1)
+        library[f"nvrtcGet{what}"](program, text)
+        return text.value
+
+    library.nvrtcCreateProgram(byref(program), source.encode(), b"kernel.cu", 0, None, None)
+    try:
+        listed = (c_char_p * len(options))(*options)
+        failed = library.nvrtcCompileProgram(program, len(options), listed)
+        return None if failed else fetched("PTX"), fetched("ProgramLog").decode(errors="replace")
+    finally:
+        library.nvrtcDestroyProgram(byref(program))
+
+
+@functools.cache
+def for_capability(capability: int) -> Nvrtc:
+    """A card that is newer than NVRTC gets the newest PTX, and the driver takes the last step."""
+    major, minor = c_int(), c_int()
+    _library().nvrtcVersion(byref(major), byref(minor))
+    version = f"{major.value}.{minor.value}"
+    for architecture in range(capability, _OLDEST_CARD - 1, -1):
+        if translate("", f"-arch=compute_{architecture}")[0] is not None:
+            return Nvrtc(version, architecture)
+    raise FusedUnavailableError(
+        f"NVRTC {version} builds nothing for this card, of compute capability {capability / 10}; "
+        f"fused kernels need at least {_OLDEST_CARD / 10}"
+    )
+
+
+def for_this_card() -> Nvrtc:
+    try:
+        return for_capability(cuda.compute_capability())
+    except OSError as error:
+        raise FusedUnavailableError(f"cannot ask the GPU for its kind: {error}") from error
