@@ -1,10 +1,9 @@
 """Optimizers for MindSpore: each written once, and run as one fused kernel or as primitive ops."""
 
-from ms_optim import config, schedules, sparse
+from ms_optim import arguments, config, language, schedules, sparse
 from ms_optim.backends.fused.compilers import FusedUnavailableError
 from ms_optim.config.registry import create, names
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings.loss_scale import DynamicLossScale
 from ms_optim.engine.sharding.shards import load_shards, save_shards
 from ms_optim.engine.train_step import TrainStep
 from ms_optim.language.rule import State
@@ -24,8 +23,10 @@ from ms_optim.optimizers.prodigy import Prodigy
 from ms_optim.optimizers.rmsprop import RMSProp
 from ms_optim.optimizers.schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
 from ms_optim.optimizers.sgd import ASGD, SGD, Momentum
-from ms_optim.optimizers.shampoo import SOAP, Shampoo
+from ms_optim.optimizers.shampoo import Shampoo
 from ms_optim.optimizers.sign import Lion, Rprop
+from ms_optim.optimizers.soap import SOAP
+from ms_optim.settings.loss_scale import DynamicLossScale
 
 __version__ = "0.1.0"
 
@@ -67,12 +68,14 @@ __all__ = [
     "State",
     "TraceError",
     "TrainStep",
+    "arguments",
     "config",
     "create",
     "from_rule",
     "group_by_depth",
     "group_by_name",
     "group_no_decay",
+    "language",
     "load_shards",
     "names",
     "save_shards",

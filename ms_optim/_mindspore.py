@@ -8,13 +8,15 @@ import importlib
 from collections.abc import Callable
 from operator import attrgetter, methodcaller
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import mindspore as ms
 import numpy as np
 
+_Function = TypeVar("_Function")
 
-def private(module: str, path: str, fallback: Any) -> Any:
+
+def private(module: str, path: str, fallback: object) -> Any:
     """The object at a dotted `path` in `module`, or `fallback` if this MindSpore lacks it."""
     try:
         return attrgetter(path)(importlib.import_module(module))
@@ -43,7 +45,7 @@ wait_for_queued_ops: Callable[[], None] = private(
 address_of: Callable[[ms.Tensor], int] = private(
     _NATIVE, "TensorPy._data_ptr", methodcaller("data_ptr")
 )
-dtype_of: Callable[[ms.Tensor], Any] = private(
+dtype_of: Callable[[ms.Tensor], object] = private(
     _NATIVE, "TensorPy._dtype.__get__", attrgetter("dtype")
 )
 is_view: Callable[[ms.Tensor], bool] = private(
@@ -53,10 +55,10 @@ is_view: Callable[[ms.Tensor], bool] = private(
 empty: Callable[[tuple[int, ...], object], ms.Tensor] = private(
     "mindspore.ops.auto_generate", "Empty", lambda: ms.ops.zeros
 )()
-without_gradients: Callable[[], contextlib.AbstractContextManager[Any]] = private(
+without_gradients: Callable[[], contextlib.AbstractContextManager[object]] = private(
     "mindspore", "_no_grad", contextlib.nullcontext
 )
-host_only: Callable[[Any], Any] = private(
+host_only: Callable[[_Function], _Function] = private(
     "mindspore.graph._utils.check_jit_forbidden_api",
     "jit_forbidden_register",
     lambda function: function,
@@ -73,7 +75,7 @@ def current_stream() -> int | None:
     return pointer(ctypes.py_object(stream), ctypes.c_char_p(name(ctypes.py_object(stream))))
 
 
-def _exported(library: str, symbol: str) -> Any:
+def _exported(library: str, symbol: str) -> ctypes._NamedFuncPointer | None:
     """A C++ function of MindSpore's, by its mangled name, or None."""
     try:
         return ctypes.CDLL(str(Path(ms.__file__).parent / f"lib/libmindspore_{library}.so"))[symbol]
@@ -105,9 +107,8 @@ def tensor_accessors() -> list[int] | None:
     if ms.__version__ != "2.10.0":  # A mangled name does not promise the return type.
         return None
     found = [ctypes.pythonapi.PyTuple_GetItem, *(_exported(*each) for each in TENSOR_ACCESSORS)]
-    if None in found:
-        return None
-    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found]
+    addresses = [ctypes.cast(function or 0, ctypes.c_void_p).value or 0 for function in found]
+    return addresses if all(addresses) else None
 
 
 def configured_op_threads() -> int | None:
@@ -123,6 +124,11 @@ def configured_op_threads() -> int | None:
     return max(1, actors_and_ops.value - actors.value)
 
 
-def call_eagerly(cell: ms.nn.Cell, *args: Any, **kwargs: Any) -> Any:
+def own_parameters(cell: ms.nn.Cell) -> dict[str, ms.Parameter]:
+    """The dict that a Cell lists its Parameters from. `insert_param_to_cell` refuses a dot."""
+    return cell._params
+
+
+def call_eagerly(cell: ms.nn.Cell, *args: object, **kwargs: object) -> ms.Tensor:
     """Run a Cell's hooks and `construct` in Python, whatever the mode."""
     return getattr(cell, "_run_construct", cell.construct)(*args, **kwargs)

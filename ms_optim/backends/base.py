@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+
+import mindspore as ms
 
 from ms_optim.backends.generated import EagerCell
 from ms_optim.backends.gradients import Checked, CheckWhileCompiling, GradientChecker
 from ms_optim.backends.layout import Layout
-from ms_optim.backends.program import Program
 
 
 class Backend(EagerCell):
@@ -19,20 +20,21 @@ class Backend(EagerCell):
 
     name: str
 
-    def __init__(self, program: Program, layout: Layout) -> None:
-        checker = GradientChecker(program.members)
+    def __init__(self, weights: Sequence[ms.Parameter], layout: Layout) -> None:
+        checker = GradientChecker(weights)
         super().__init__(layout=layout, checker=checker, check=CheckWhileCompiling(checker))
 
-    def run_eagerly(self, gradients: Checked) -> Any:
+    def run_eagerly(self, gradients: Checked) -> None:
         raise NotImplementedError
 
     def retire(self) -> None:
-        """Make the graphs that hold this backend fail from now on, if it can."""
+        """Make the graphs that hold this backend fail from now on."""
+        raise NotImplementedError
 
-    def __call__(self, gradients: Any) -> Any:
-        return self.run_eagerly(self.checker.check(gradients))
+    def __call__(self, gradients: object) -> None:
+        self.run_eagerly(self.checker.check(gradients))
 
-    def construct(self, gradients: Any) -> Any:
+    def construct(self, gradients: Checked) -> ms.Tensor:
         present = self.check(gradients)
         if present:
             gradients = [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
 
 import mindspore as ms
 import numpy as np
@@ -12,8 +12,8 @@ from ms_optim.backends import memory
 from ms_optim.backends.exchange import OrderedAllGather
 from ms_optim.backends.generated import EagerCell, Source, sequence
 from ms_optim.backends.layout import Bucket, Layout
-from ms_optim.backends.passes import Call, Timetable
 from ms_optim.backends.primitive.operations import as_float32
+from ms_optim.compiler.passes import Call, Work
 from ms_optim.language.nodes import Level, Shape, Slot
 from ms_optim.rules.stacks import chosen
 
@@ -26,15 +26,14 @@ _concat, _gather, _depend = ops.Concat(0), ops.Gather(), ops.Depend()
 def emit_calls(
     source: Source,
     layout: Layout,
-    timetable: Timetable,
-    time: int,
+    works: Mapping[int, Work],
     temporaries: Temporaries,
     ranks: int,
 ) -> None:
     exchanges: list[tuple[Bucket, int, Call]] = []
     stage = _Stage(temporaries)
     for bucket in layout.buckets:
-        work = timetable.kernels[bucket.kernel].get(time)
+        work = works.get(bucket.kernel)
         if work is None:
             continue
         for order, call in enumerate(work.calls):
@@ -60,7 +59,7 @@ class _Compiled(EagerCell):
         self.enable_tuple_broaden = True
 
     @ms.jit
-    def construct(self, inputs: tuple[ms.Tensor, ...]) -> Any:
+    def construct(self, inputs: tuple[ms.Tensor, ...]) -> tuple[ms.Tensor, ...]:
         return self.body(inputs, ())
 
 
@@ -138,7 +137,7 @@ def _new_where(flags: ms.Tensor, new: ms.Tensor, old: ms.Tensor) -> ms.Tensor:
 
 
 @ms.constexpr(check=False)
-def _require_shapes(found: Any, wanted: tuple[Shape, ...], name: str) -> bool:
+def _require_shapes(found: tuple[Shape, ...], wanted: tuple[Shape, ...], name: str) -> bool:
     if found != wanted:
         raise ValueError(
             f"F.matrix: {name} must return tensors of the shapes {wanted}, got {found}"
@@ -146,9 +145,11 @@ def _require_shapes(found: Any, wanted: tuple[Shape, ...], name: str) -> bool:
     return True
 
 
-def _checked(results: Any, shapes: tuple[Shape, ...], name: str) -> Any:
+def _checked(
+    results: tuple[ms.Tensor, ...], shapes: tuple[Shape, ...], name: str
+) -> tuple[ms.Tensor, ...]:
     """A transposed result has the right size, and would otherwise be used as it lies."""
-    found: Any = ()
+    found: tuple[Shape, ...] = ()
     for result in results:
         found += (result.shape,)
     _require_shapes(found, shapes, name)

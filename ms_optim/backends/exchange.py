@@ -7,7 +7,6 @@ to assignments, so each collective is tied between two of them.
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -28,7 +27,7 @@ class Fence(EagerCell):
     def __init__(self) -> None:
         super().__init__(token=_token(), zero=ms.Tensor(np.zeros(1, np.float32)))
 
-    def construct(self, values: Any) -> ms.Tensor:
+    def construct(self, values: object) -> ms.Tensor:
         return ops.assign(self.token, ops.depend(self.zero, values))
 
 

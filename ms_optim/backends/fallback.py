@@ -1,8 +1,7 @@
-"""Which backend is asked for, and the one warning where the fused one cannot run."""
+"""The one warning where the fused one cannot run."""
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,18 +9,7 @@ from typing import TypeVar
 from ms_optim.backends.fused.compilers import FusedUnavailableError
 
 _Built = TypeVar("_Built")
-_NAMES = ("auto", "fused", "primitive")
 _reasons_given: set[str] = set()
-
-
-def requested_backend(name: object) -> str:
-    """The `backend` argument, checked. `MS_OPTIM_BACKEND` says what "auto" stands for."""
-    origin = "backend"
-    if name == "auto":
-        origin, name = "MS_OPTIM_BACKEND", os.environ.get("MS_OPTIM_BACKEND") or "auto"
-    if name not in _NAMES:
-        raise ValueError(f"{origin} must be one of {', '.join(map(repr, _NAMES))}, got {name!r}")
-    return str(name)
 
 
 def fused_or_none(requested: str, build: Callable[[], _Built]) -> _Built | None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Callable
 from typing import Any
 
 from mindspore import nn
@@ -23,7 +24,7 @@ Line = tuple[list[str], str]  # Variables, and the expression assigned to them.
 class EagerCell(nn.Cell):
     """A Cell that runs in Python when called from Python, in either mode."""
 
-    def __init__(self, **attributes: Any) -> None:
+    def __init__(self, **attributes: object) -> None:
         super().__init__(auto_prefix=False)
         # Not through `setattr`, which would list our buffers among the Cell's parameters.
         self.__dict__.update(attributes)
@@ -42,10 +43,10 @@ class OwnGraph(EagerCell):
         super().__init__(body=body)
         self.enable_tuple_broaden = True
 
-    def construct(self, first: Any, second: Any) -> Any:
+    def construct(self, first: object, second: object) -> object:
         return self.body(first, second)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> object:
         return self.compile_and_run(*args)
 
 
@@ -54,21 +55,21 @@ class Source:
 
     def __init__(self) -> None:
         self._lines: list[Line] = []
-        self._objects: dict[str, Any] = {}
+        self._objects: dict[str, object] = {}
         self._names: dict[int, str] = {}
         self._effects: set[str] = set()
 
-    def ref(self, value: Any) -> str:
+    def ref(self, value: object) -> str:
         """An expression for a Python object."""
         name = self._names.setdefault(id(value), f"held{len(self._names)}")
         self._objects[name] = value
         return f"self.{name}"
 
-    def call(self, function: Any, *arguments: Any) -> str:
+    def call(self, function: Callable[..., object], *arguments: object) -> str:
         """Add a call that only computes, and return the variable that holds its result."""
         return self.assign(f"{self.ref(function)}({', '.join(map(str, arguments))})")
 
-    def effect(self, function: Any, *arguments: Any) -> str:
+    def effect(self, function: Callable[..., object], *arguments: object) -> str:
         """Add a call that writes to memory, and so is made even if its result is not used."""
         variable = self.call(function, *arguments)
         self._effects.add(variable)
@@ -99,7 +100,7 @@ class Source:
             + f"    return {returned}\n"
             for name, (arguments, lines, returned) in functions.items()
         )
-        namespace: dict[str, Any] = {"__name__": __name__}
+        namespace: dict[str, object] = {"__name__": __name__}
         exec(compile(text, _file_holding(text), "exec"), namespace)
         methods = {name: namespace[name] for name in functions}
         return type("Step", (EagerCell,), methods)(**self._objects)

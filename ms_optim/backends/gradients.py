@@ -10,7 +10,6 @@ import mindspore as ms
 from mindspore import ops
 
 from ms_optim import devices
-from ms_optim.backends.program import Member
 from ms_optim.backends.transfer import own_memory
 
 FLOAT_DTYPES = (ms.float32, ms.float16, ms.bfloat16)
@@ -21,22 +20,24 @@ Checked = Sequence[ms.Tensor | None]
 
 
 class GradientChecker:
-    def __init__(self, members: Sequence[Member]) -> None:
+    def __init__(self, weights: Sequence[ms.Parameter]) -> None:
         refuse_sliced_weights()
-        self.weights = tuple(member.parameter for member in members)
-        self._shapes = [member.shape for member in members]
+        self.weights = tuple(weights)
+        self._shapes = [weight.shape for weight in weights]
         self._dtypes = [weight.dtype for weight in self.weights]
 
-    def check(self, gradients: Any) -> Checked:
+    def check(self, gradients: object) -> Checked:
         """For a step outside a graph."""
-        self._check_count(gradients)
+        listed = self._counted(gradients)
         self._check_weights()
-        return [self._checked(index, gradient) for index, gradient in enumerate(gradients)]
+        return [self._checked(index, gradient) for index, gradient in enumerate(listed)]
 
-    def check_signature(self, shapes: Any, dtypes: Any) -> tuple[bool, ...]:
+    def check_signature(
+        self, shapes: Sequence[Sequence[int]], dtypes: Sequence[object]
+    ) -> tuple[bool, ...]:
         """For a graph that is being compiled. Tells which weights the step updates."""
         refuse_sliced_weights()
-        self._check_count(dtypes)
+        self._counted(dtypes)
         self._check_weights()
         for index, (shape, dtype) in enumerate(zip(shapes, dtypes)):
             if dtype is not None:
@@ -48,7 +49,7 @@ class GradientChecker:
             for weight, dtype in zip(self.weights, dtypes)
         )
 
-    def _check_count(self, gradients: Any) -> None:
+    def _counted(self, gradients: object) -> Sequence[object]:
         if not isinstance(gradients, (tuple, list)):
             raise TypeError(
                 "gradients must be a tuple with one entry for each parameter, "
@@ -59,6 +60,7 @@ class GradientChecker:
                 f"expected {len(self.weights)} gradients, one for each parameter, "
                 f"got {len(gradients)}"
             )
+        return gradients
 
     def _check_weights(self) -> None:
         for weight, shape, dtype in zip(self.weights, self._shapes, self._dtypes):
@@ -70,7 +72,7 @@ class GradientChecker:
             _check_device(f"parameter {weight.name!r}", weight)
             own_memory(weight)
 
-    def _checked(self, index: int, gradient: Any) -> ms.Tensor | None:
+    def _checked(self, index: int, gradient: object) -> ms.Tensor | None:
         if gradient is None:
             return None
         if not isinstance(gradient, ms.Tensor):
@@ -81,7 +83,7 @@ class GradientChecker:
             return None
         return gradient.init_data().contiguous() if gradient.has_init else gradient.contiguous()
 
-    def _check_fit(self, index: int, shape: tuple[int, ...], dtype: Any) -> None:
+    def _check_fit(self, index: int, shape: tuple[int, ...], dtype: object) -> None:
         if shape != self._shapes[index]:
             raise ValueError(
                 f"the gradient of {self.weights[index].name!r} must have shape "
@@ -93,7 +95,7 @@ class GradientChecker:
                 f"float16 or bfloat16, got {dtype}"
             )
 
-    def _not_a_tensor(self, index: int, found: Any) -> TypeError:
+    def _not_a_tensor(self, index: int, found: object) -> TypeError:
         return TypeError(
             f"the gradient of {self.weights[index].name!r} must be a dense Tensor or "
             f"None, got {found}; for row gradients use ms_optim.sparse"
@@ -124,6 +126,6 @@ class CheckWhileCompiling(ops.PrimitiveWithInfer):
         # The compiler takes primitives with equal attributes for one and the same.
         self.add_prim_attr("serial", next(_serial))
 
-    def __infer__(self, gradients: dict[str, Any]) -> dict[str, Any]:
+    def __infer__(self, gradients: dict[str, Any]) -> dict[str, object]:
         present = self.checker.check_signature(gradients["shape"], gradients["dtype"])
         return {"dtype": None, "shape": None, "value": () if all(present) else present}

@@ -11,13 +11,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import mindspore as ms
-import numpy as np
 
 from ms_optim import devices
-from ms_optim.backends import memory, transfer
-from ms_optim.backends.aliases import run_on_device
-from ms_optim.backends.program import Member, Program
-from ms_optim.language.nodes import BLOCK, Level, Shape, Slot
+from ms_optim.backends import memory
+from ms_optim.backends.region import Region
+from ms_optim.compiler.program import Member, Program
+from ms_optim.language.nodes import BLOCK, Level, Slot
 
 _ALIGNMENT = 16  # Elements: a cache line of float32.
 _STACK_LIMIT = 1 << 22  # Elements: bounds the size of each temporary of primitive ops.
@@ -96,7 +95,7 @@ class Layout:
                 array = memory.zeros(max(bucket.count(slot), 1), dtype)
                 bucket.buffers[slot] = memory.buffer(array)
 
-    def span(self, index: int, slot: Slot) -> slice:
+    def region(self, index: int, slot: Slot) -> Region:
         """One tensor's run within a slot's buffer."""
         place, length = self.places[index], self._members[index].length
         if slot.level is Level.MATRIX:
@@ -108,21 +107,4 @@ class Layout:
             start, length = place.block_offset, blocks_in(length)
         else:
             start = place.offset
-        return slice(start, start + length)
-
-    def on_device(self, index: int, slot: Slot, shape: Shape) -> ms.Tensor | None:
-        buffer = self.places[index].bucket.buffers[slot]
-        return run_on_device(buffer, self.span(index, slot), shape)
-
-    def view(self, index: int, slot: Slot) -> np.ndarray:
-        """One tensor's run: the buffer's own memory on the host, a copy from a device."""
-        values = transfer.read(self.places[index].bucket.buffers[slot], self.span(index, slot))
-        return values.view(memory.numpy_dtype(memory.held_as(slot.dtype)))
-
-    def write(self, index: int, slot: Slot, values: np.ndarray) -> None:
-        buffer = self.places[index].bucket.buffers[slot]
-        transfer.write(
-            buffer,
-            values.view(np.int16) if buffer.dtype == ms.int16 else values,
-            self.span(index, slot),
-        )
+        return Region(place.bucket.buffers[slot], slice(start, start + length), slot.dtype)

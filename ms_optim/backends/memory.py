@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import mmap
-from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -67,7 +66,7 @@ def buffer(array: np.ndarray) -> ms.Parameter:
     return parameter_over(array, f"ms_optim.buffer{next(_serial)}")
 
 
-def to_numpy(value: Any) -> np.ndarray:
+def to_numpy(value: object) -> np.ndarray:
     """A tensor or array as an array that NumPy can compute with: bfloat16 widens to float32."""
     array = np.asarray(value.asnumpy() if isinstance(value, ms.Tensor) else value)
     if array.dtype.name != "bfloat16":

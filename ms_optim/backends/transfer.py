@@ -6,8 +6,6 @@ PyNative goes on using the memory that a Parameter had at its first call.
 
 from __future__ import annotations
 
-from typing import Any
-
 import mindspore as ms
 import numpy as np
 
@@ -29,7 +27,7 @@ def read(parameter: ms.Parameter, span: slice = _ALL) -> np.ndarray:
     return cuda.download(_once_finished(parameter, span), (count,), _dtype_of(parameter))
 
 
-def write(parameter: ms.Parameter, values: Any, span: slice = _ALL) -> None:
+def write(parameter: ms.Parameter, values: np.ndarray | float, span: slice = _ALL) -> None:
     """Overwrite a run of the flattened Parameter. bfloat16 values must come as such."""
     own_memory(parameter)
     array = np.broadcast_to(np.reshape(values, -1), len(range(parameter.size)[span]))

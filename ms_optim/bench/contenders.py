@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -37,7 +36,7 @@ def parameters_of(arrays: Sequence[np.ndarray], prefix: str = "w") -> ms.Paramet
     )
 
 
-def our_optimizer(name: str, weights: Sequence[ms.Parameter], **options: Any) -> Optimizer:
+def our_optimizer(name: str, weights: Sequence[ms.Parameter], **options: object) -> Optimizer:
     arguments = {"learning_rate": RATE, **_REQUIRED.get(name, {}), **options}
     return create(name, weights, **arguments)
 
@@ -56,11 +55,11 @@ def wait_for_mindspore() -> None:
 class _StepInGraph(nn.Cell):
     """The gradients are the graph's own, as in a training step, where it computes them."""
 
-    def __init__(self, update: Callable[..., Any], gradients: Sequence[ms.Tensor]) -> None:
+    def __init__(self, update: Callable[..., object], gradients: Sequence[ms.Tensor]) -> None:
         super().__init__(auto_prefix=False)
         self.update, self.gradients = update, gradients
 
-    def construct(self) -> Any:
+    def construct(self) -> object:
         return self.update(self.gradients)
 
 
@@ -71,7 +70,7 @@ def gradients_of(arrays: Sequence[np.ndarray], mode: str) -> Sequence[ms.Tensor]
 
 
 def in_mindspore(
-    update: Callable[..., Any], gradients: Sequence[ms.Tensor], mode: str
+    update: Callable[..., object], gradients: Sequence[ms.Tensor], mode: str
 ) -> Contender:
     """`update(gradients)` in that mode, which must be set while it is timed."""
     if mode == "graph":

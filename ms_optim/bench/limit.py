@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -14,14 +13,14 @@ from mindspore import ops
 from ms_optim import devices
 from ms_optim.backends import memory
 from ms_optim.backends.fused import cache, compilers, library
+from ms_optim.backends.fused.backend import PREFETCH_BYTES
 from ms_optim.backends.fused.c_text import native_text
-from ms_optim.backends.fused.emit import PREFETCH_BYTES
-from ms_optim.backends.passes import arrange
-from ms_optim.backends.program import GRADIENT
 from ms_optim.bench.contenders import wait_for_mindspore
 from ms_optim.bench.timing import Contender
+from ms_optim.compiler.passes import arrange
+from ms_optim.compiler.program import GRADIENT
+from ms_optim.engine import readout
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.readout import current_setting
 from ms_optim.language import host
 from ms_optim.language.nodes import Level, Node, walk
 
@@ -70,15 +69,14 @@ class Stream:
 
 def streams_of(optimizer: Optimizer) -> list[Stream]:
     """What the next step must read and write of its largest tensor, each counted once."""
-    plan, now = optimizer._plan, optimizer._now()
-    index = max(range(len(plan.parameters)), key=lambda each: plan.program.members[each].size)
-    planned = plan.parameters[index]
+    built, members = optimizer._built, optimizer._built.program.members
+    now, index = readout.now(built), max(range(len(members)), key=lambda each: members[each].size)
 
-    def leaf(found: Node) -> Any:
+    def leaf(found: Node) -> float:
         if found.op == "setting":
-            return current_setting(plan, now, index, found.attr)
+            return readout.current_setting(built, now, index, found.attr)
         if found.op == "load" and found.level is Level.TENSOR and not found.attr.temporary:
-            return plan.backend.layout.view(index, found.attr)[0]
+            return built.backend.layout.region(index, found.attr).read()[0]
         return now.get(found, 1.0)  # A gradient is present, and its sums are finite.
 
     def holds(condition: Node) -> bool:
@@ -89,7 +87,7 @@ def streams_of(optimizer: Optimizer) -> list[Stream]:
         ]
         return bool(host.evaluate(condition, {found: leaf(found) for found in leaves}))
 
-    works = arrange(plan.program).kernels[planned.member.kernel].values()
+    works = arrange(built.program).kernels[members[index].kernel].values()
     read = {
         found.attr
         for work in works
@@ -104,7 +102,7 @@ def streams_of(optimizer: Optimizer) -> list[Stream]:
     }
     return [
         Stream(
-            planned.parameter.itemsize
+            optimizer.parameters[index].itemsize
             if slot == GRADIENT
             else memory.numpy_dtype(slot.dtype).itemsize,
             slot in read,

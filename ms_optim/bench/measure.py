@@ -8,7 +8,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -118,14 +117,18 @@ def measure(
         failure,
         ratios,
         first_step,
-        sum(entry.bytes for entry in optimizer._plan.entries),
+        sum(entry.bytes for entry in optimizer._built.stored),
         peak,
         error_of_weights,
     )
 
 
 def first_steps(
-    name: str, weights: ms.ParameterTuple, gradients: Sequence[ms.Tensor], mode: str, **options: Any
+    name: str,
+    weights: ms.ParameterTuple,
+    gradients: Sequence[ms.Tensor],
+    mode: str,
+    **options: object,
 ) -> tuple[Contender, Optimizer, float, int | None]:
     """Also the seconds to build and take one step, and the most memory that three steps added."""
     contenders.wait_for_mindspore()
@@ -154,7 +157,7 @@ def _replay_error(
 ) -> float:
     """How far the timed weights are from the primitive backend's after as many steps."""
     sample = list(range(len(start)))
-    if not any(kernel.terms for kernel in optimizer._plan.program.kernels):
+    if not any(kernel.terms for kernel in optimizer._built.program.kernels):
         # Tensors do not affect each other, so some do for all.
         affordable = [index for index in sample if start[index].size <= 1_000_000]
         sample = sorted({max(affordable, key=lambda index: start[index].size), sample[-1]})

@@ -19,7 +19,7 @@ from ms_optim.bench import measure, report
 from ms_optim.bench.contenders import MODES
 from ms_optim.bench.workloads import WORKLOADS
 from ms_optim.cli.outputs import check_file, check_plot
-from ms_optim.engine.settings import checks
+from ms_optim.settings import checks
 
 _DTYPES = ("float32", "float16")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import functools
 import itertools
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -92,7 +92,7 @@ def _evaluate(flags: argparse.Namespace) -> None:
     runs.evaluate(graph, model, paths, _evaluation(flags, ["test"]), runtimes, flags.seed)
 
 
-def _complete_from_config(flags: argparse.Namespace) -> dict[str, Any]:
+def _complete_from_config(flags: argparse.Namespace) -> Mapping[str, object]:
     """Gives the saved settings, which are none if they are about another model in the folder."""
     saved = store.read_config(flags.model_path)
     if any(getattr(flags, key) not in (None, saved.get(key)) for key in ("model_name", "dataset")):

@@ -14,7 +14,7 @@ from google.protobuf import text_format
 from ms_optim.config import schema
 from ms_optim.config.outline import Place, outline
 from ms_optim.config.source import Source, Token
-from ms_optim.engine.settings import checks
+from ms_optim.settings import checks
 
 _LARGEST = float(np.finfo(np.float32).max)
 _PROTOBUF_PREFIX = re.compile(r"^\d+:\d+ : ('.*?': )?")

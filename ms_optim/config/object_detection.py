@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any
 
+from ms_optim.arguments import Params
 from ms_optim.config import pipeline, source, tensorflow_forms
 from ms_optim.config.blocks import parse
 from ms_optim.config.rates import read_rate
@@ -35,11 +35,11 @@ def learning_rate_from_pipeline(path: str | os.PathLike[str]) -> Schedule:
 
 def optimizer_from_pipeline(
     path: str | os.PathLike[str],
-    params: Any,
+    params: Params,
     loop: str | None = None,
     *,
     rename: Callable[[str], str] | None = None,
-    **options: Any,
+    **options: object,
 ) -> Optimizer:
     """The RMSProp, Momentum or Adam of a `pipeline.config`, with TensorFlow's update rule.
 
@@ -64,8 +64,8 @@ def optimizer_from_pipeline(
     from_file = {"learning_rate": training.rate.schedule, **training.arguments}
     if "ema" in options and options["ema"] is None:
         from_file = {name: from_file[name] for name in from_file if not name.startswith("ema")}
-    arguments = {**tensorflow_forms.LEGACY_DEFAULTS, **from_file, **options}
+    arguments = {**from_file, **options}
     variables = Variables(params, rename)
-    if arguments["bias_multiplier"] is not None and "biases" not in options:
+    if arguments.get("bias_multiplier") is not None and "biases" not in options:
         arguments["biases"] = variables.biases()
     return tensorflow_forms.CLASSES[training.optimizer](variables.to_train(training), **arguments)

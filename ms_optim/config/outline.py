@@ -14,7 +14,7 @@ from typing import Any
 
 from ms_optim.config import schema
 from ms_optim.config.source import QUOTES, Source, Token, is_unclosed
-from ms_optim.engine.settings.checks import nearest
+from ms_optim.settings.checks import nearest
 
 MAX_DEPTH = 100  # Real files reach about 8.
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from google.protobuf import text_format
 
 from ms_optim.config import schema, source
 from ms_optim.config.blocks import Block, parse
 from ms_optim.config.rates import Rate, read_rate
-from ms_optim.engine.settings import checks
+from ms_optim.settings import checks
 
 LOOPS = ("legacy", "tf1", "tf2")
 _KINDS = {
@@ -44,7 +43,7 @@ class Training:
     loop: str
     optimizer: str
     rate: Rate
-    arguments: dict[str, Any]  # Of the optimizer, but for the rate.
+    arguments: dict[str, object]  # Of the optimizer, but for the rate.
     frozen: list[Pattern]
     trained: list[Pattern]  # If there are any, all else is frozen.
     ignored: list[str]  # A remark on each field that only another loop would honour.
@@ -93,10 +92,10 @@ def read_training(path: str | os.PathLike[str], loop: str | None) -> Training:
     )
 
 
-def _rule_arguments(kind: Block, loop: str) -> dict[str, Any]:
+def _rule_arguments(kind: Block, loop: str) -> dict[str, object]:
     if kind.name == "adam_optimizer":
         return {"beta1": 0.9, "beta2": 0.999, "eps": kind.number("epsilon")}
-    arguments = {
+    arguments: dict[str, object] = {
         "momentum": kind.number("momentum_optimizer_value"),
         "convention": "tf2" if loop == "tf2" else "tf1",
     }
@@ -106,8 +105,8 @@ def _rule_arguments(kind: Block, loop: str) -> dict[str, Any]:
     return arguments
 
 
-def _gradient_arguments(train_config: Block, loop: str) -> dict[str, Any]:
-    arguments = {}
+def _gradient_arguments(train_config: Block, loop: str) -> dict[str, object]:
+    arguments: dict[str, object] = {}
     if (limit := train_config.number("gradient_clipping_by_norm", checks.FINITE)) > 0:
         arguments["clip_each" if loop == "legacy" else "clip_norm"] = limit
     if loop == "legacy" and (multiplier := train_config.number("bias_grad_multiplier")):
@@ -115,7 +114,7 @@ def _gradient_arguments(train_config: Block, loop: str) -> dict[str, Any]:
     return arguments
 
 
-def _average_arguments(optimizer: Block, loop: str) -> dict[str, Any]:
+def _average_arguments(optimizer: Block, loop: str) -> dict[str, object]:
     if not optimizer.message.use_moving_average:
         return {}
     form = {"ema_warmup": True, "ema_start": "zeros"} if loop == "tf2" else {}

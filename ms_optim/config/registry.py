@@ -9,15 +9,17 @@ import inspect
 import pkgutil
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TypeVar
 
 from ms_optim import optimizers, schedules
+from ms_optim.arguments import Params
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.loss_scale import DynamicLossScale
+from ms_optim.settings import checks
+from ms_optim.settings.loss_scale import DynamicLossScale
 
+_Found = TypeVar("_Found")
 _NUMBER = re.compile(r"[+-]?((\d[\d_]*\.?\d*|\.\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE)
-_MAKERS: dict[str, Callable[..., Any]] = {
+_MAKERS: dict[str, Callable[..., object]] = {
     "DynamicLossScale": DynamicLossScale,
     **{
         name: getattr(schedules, name)
@@ -40,7 +42,7 @@ def _classes() -> dict[str, type[Optimizer]]:
         if issubclass(member, Optimizer)
         and member.__module__ == module.__name__
         and not name.startswith("_")
-        and hasattr(member, "_recipe")
+        and hasattr(member, "_declaration")
         and "params" in inspect.signature(member.__init__).parameters
     }
 
@@ -50,7 +52,7 @@ def names() -> list[str]:
     return sorted(_classes(), key=str.lower)
 
 
-def create(name: str, params: Any, **options: Any) -> Optimizer:
+def create(name: str, params: Params, **options: object) -> Optimizer:
     """The optimizer of that name, in any case: `create("adamw", params, learning_rate="1e-3")`.
 
     In `options` and in groups, a string that spells a number is that number. A mapping such as
@@ -60,14 +62,15 @@ def create(name: str, params: Any, **options: Any) -> Optimizer:
     optimizer = _look_up("optimizer", name, _classes())
     if isinstance(params, (list, tuple, Iterator)):
         params = [_group(each, optimizer) if isinstance(each, Mapping) else each for each in params]
-    return optimizer(params, **_options(options, optimizer))
+    build: Callable[..., Optimizer] = optimizer
+    return build(params, **_options(options, optimizer))
 
 
 def _folded(name: str) -> str:
     return re.sub(r"[-_\s]", "", name).lower()
 
 
-def _look_up(what: str, name: Any, known: Mapping[str, Any]) -> Any:
+def _look_up(what: str, name: object, known: Mapping[str, _Found]) -> _Found:
     if not isinstance(name, str):
         raise TypeError(f"the name of the {what} must be a str, got {name!r}")
     by_folded = {_folded(each): each for each in known}
@@ -78,7 +81,7 @@ def _look_up(what: str, name: Any, known: Mapping[str, Any]) -> Any:
     return known[by_folded[_folded(name)]]
 
 
-def _group(group: Mapping[str, Any], optimizer: type[Optimizer]) -> dict[str, Any]:
+def _group(group: Mapping[str, object], optimizer: type[Optimizer]) -> dict[str, object]:
     rule = group.get("rule")
     if isinstance(rule, str):
         optimizer = _look_up("optimizer", rule, _classes())
@@ -86,7 +89,7 @@ def _group(group: Mapping[str, Any], optimizer: type[Optimizer]) -> dict[str, An
     return _options(group, optimizer)
 
 
-def _options(given: Mapping[str, Any], optimizer: type[Optimizer]) -> dict[str, Any]:
+def _options(given: Mapping[str, object], optimizer: type[Optimizer]) -> dict[str, object]:
     def is_literal(name: str) -> bool:
         return name in ("params", "order_params") or _takes_text(optimizer, name)
 
@@ -96,22 +99,22 @@ def _options(given: Mapping[str, Any], optimizer: type[Optimizer]) -> dict[str, 
 def _takes_text(optimizer: type[Optimizer], name: str) -> bool:
     """Whether digits mean themselves to this setting, as they do in a pattern of names."""
     try:
-        optimizer._recipe.checks[name](name, "0")
+        optimizer._declaration.arguments[name].check(name, "0")
     except (KeyError, TypeError, ValueError):
         return False
     return True
 
 
-def _value(name: str, value: Any) -> Any:
+def _value(name: str, value: object) -> object:
     if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
         number = float(value.replace("_", ""))
         return int(number) if number.is_integer() and abs(number) < 2**53 else number
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return type(value)(_value(name, each) for each in value)
     return _made(name, value) if isinstance(value, Mapping) else value
 
 
-def _made(name: str, description: Mapping[str, Any]) -> Any:
+def _made(name: str, description: Mapping[str, object]) -> object:
     arguments = {key: _value(key, value) for key, value in description.items() if key != "name"}
     if "name" not in description:
         raise ValueError(f"{name} needs the key 'name', to say which schedule, got {description!r}")

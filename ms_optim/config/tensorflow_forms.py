@@ -1,64 +1,55 @@
 """RMSProp, Momentum and Adam, with the further settings that Object Detection's loops need."""
 
-from __future__ import annotations
-
-import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Literal
 
-import mindspore as ms
-
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.recipe import Recipe, Settings, stock_decay_filter
-from ms_optim.language.rule import Rule
+from ms_optim.arguments import Params
+from ms_optim.engine.optimizer import Optimizer
+from ms_optim.language import Described, Functions, Scope, Settings, State, X, with_settings
 from ms_optim.optimizers import adam, rmsprop, sgd
-from ms_optim.rules import tensorflow
+from ms_optim.settings import checks
+from ms_optim.settings.declaration import Argument
+from ms_optim.settings.groups import as_list
 
-LEGACY_DEFAULTS: dict[str, Any] = {"clip_each": None, "bias_multiplier": None, "biases": ()}
-
-# Parameters share a kernel only if their rules are equal, so each rule is wrapped once.
-_with_legacy_gradients = functools.cache(tensorflow.with_legacy_gradients)
-
-
-def _for_parameter(settings: Settings, parameter: ms.Parameter, grouped: bool) -> Settings:
-    own = stock_decay_filter(settings, parameter, grouped)
-    if settings["bias_multiplier"] is None or parameter.name in settings["biases"]:
-        return own
-    return {**own, "bias_multiplier": 1.0}
+_LEGACY = {
+    "clip_each": Argument(checks.optional(checks.POSITIVE), None),
+    "bias_multiplier": Argument(checks.optional(checks.NON_NEGATIVE), None),
+    "biases": Argument(lambda name, names: tuple(as_list(name, names)), ()),
+}
 
 
-def _with_legacy_settings(recipe: Recipe) -> Recipe:
-    return replace(
-        recipe,
-        rule=lambda *arguments: _with_legacy_gradients(recipe.rule_for(*arguments)),
-        checks={
-            **recipe.checks,
-            "clip_each": checks.optional(checks.POSITIVE),
-            "bias_multiplier": checks.optional(checks.NON_NEGATIVE),
-            "biases": lambda _, names: tuple(names),
-        },
-        per_parameter=_for_parameter,
+def _with_legacy_gradients(cls: type[Optimizer]) -> type[Optimizer]:
+    """The legacy trainer scales a bias's gradient, and then clips each tensor alone."""
+    inner = cls._declaration
+
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        if s.bias_multiplier is not None:
+            g = g * s.bias_multiplier
+        if s.clip_each is not None:
+            g = g * (s.clip_each / F.maximum(F.norm(g), s.clip_each))
+        return inner.rule.update(F, p, g, s)
+
+    def settings_for(settings: Settings, parameter: Described) -> Settings:
+        own = inner.settings_for(settings, parameter)
+        is_as_given = settings["bias_multiplier"] is None or parameter.name in settings["biases"]
+        return own if is_as_given else {**own, "bias_multiplier": 1.0}
+
+    cls._declaration = replace(
+        inner,
+        arguments={**inner.arguments, **_LEGACY},
+        rule=replace(inner.rule, update=rule),
+        settings_for=settings_for,
     )
+    return cls
 
 
-@functools.cache
-def _keras_momentum(rule: Rule) -> Rule:
-    # Its buffer is in other units, so under another name no checkpoint of the other form loads.
-    states = tuple(replace(state, prefix="velocity.") for state in rule.states)
-    return replace(tensorflow.with_rate_in_buffer(rule), states=states)
-
-
-def _momentum_rule(settings: Settings, parameter: ms.Parameter) -> Rule:
-    rule = sgd.Momentum._recipe.rule_for(settings, parameter)
-    return _keras_momentum(rule) if settings["convention"] == "tf2" else rule
-
-
+@_with_legacy_gradients
 class RMSProp(rmsprop.RMSProp):
     """`ms_optim.RMSProp`, as a pipeline file describes it."""
 
-    _recipe = _with_legacy_settings(rmsprop.RMSProp._recipe)
 
-
+@_with_legacy_gradients
 class Momentum(sgd.Momentum):
     """`ms_optim.Momentum`, as a pipeline file describes it. With `convention="tf2"`:
 
@@ -66,19 +57,29 @@ class Momentum(sgd.Momentum):
     w = w - moments
     """
 
-    _recipe = _with_legacy_settings(
-        replace(
-            sgd.Momentum._recipe,
-            rule=_momentum_rule,
-            checks={**sgd.Momentum._recipe.checks, "convention": checks.one_of("tf1", "tf2")},
-        )
+    def __init__(
+        self, params: Params, convention: Literal["tf1", "tf2"], **options: object
+    ) -> None:
+        super().configure(locals())
+
+    # Keras's buffer is in other units, so under another name no checkpoint of the other form loads.
+    states = (
+        State("moments", when=lambda settings: settings["convention"] == "tf1"),
+        State("moments", prefix="velocity.", when=lambda settings: settings["convention"] == "tf2"),
     )
 
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        if s.convention == "tf2":  # The buffer adds up steps, so a new rate arrives gradually.
+            g, s = s.lr * g, with_settings(s, weight_decay=s.lr * s.weight_decay, lr=1.0)
+        return sgd.Momentum.rule(F, p, g, s)
 
+
+@_with_legacy_gradients
 class Adam(adam.Adam):
     """`ms_optim.Adam`, whose rule is TensorFlow's, as a pipeline file describes it."""
 
-    _recipe = _with_legacy_settings(adam.Adam._recipe)
 
-
-CLASSES = {each.__name__: each for each in (RMSProp, Momentum, Adam)}
+CLASSES: dict[str, Callable[..., Optimizer]] = {
+    each.__name__: each for each in (RMSProp, Momentum, Adam)
+}

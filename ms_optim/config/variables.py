@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import mindspore as ms
 
@@ -18,7 +17,7 @@ _LISTS_OF_A_GROUP = ("params", "order_params")
 class Variables:
     """The `params` of an optimizer. What is malformed passes through, for the engine to refuse."""
 
-    def __init__(self, params: Any, rename: Callable[[str], str] | None) -> None:
+    def __init__(self, params: object, rename: Callable[[str], str] | None) -> None:
         self._spellings: dict[str, set[str]] = {}
 
         def note(parameter: ms.Parameter) -> bool:
@@ -30,7 +29,7 @@ class Variables:
 
         self._params = _filtered(params, note)
 
-    def _named(self, matches: Callable[[str], Any]) -> set[str]:
+    def _named(self, matches: Callable[[str], object]) -> set[str]:
         return {name for name, spelled in self._spellings.items() if any(map(matches, spelled))}
 
     def biases(self) -> tuple[str, ...]:
@@ -41,7 +40,7 @@ class Variables:
             )
         return tuple(sorted(found))
 
-    def to_train(self, training: Training) -> Any:
+    def to_train(self, training: Training) -> object:
         """`params` without those that the config freezes."""
         chosen = self._matching(training.trained) if training.trained else set(self._spellings)
         names = chosen - self._matching(training.frozen)
@@ -64,7 +63,7 @@ class Variables:
         return f"they have names like {next(iter(self._spellings))!r}, which rename= can translate"
 
 
-def _filtered(params: Any, keep: Callable[[ms.Parameter], bool]) -> Any:
+def _filtered(params: object, keep: Callable[[ms.Parameter], bool]) -> object:
     if isinstance(params, (ms.Tensor, Mapping, str)) or not isinstance(params, Iterable):
         return params
     return [

@@ -1,1 +1,1 @@
-"""What every optimizer shares: groups, state, precision, the order of a step, checkpoints."""
+"""The Cell that every optimizer is, and what it builds and runs."""

@@ -3,40 +3,38 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import mindspore as ms
 from mindspore import ops
 
 from ms_optim import devices
 from ms_optim.backends.generated import EagerCell
-from ms_optim.engine.plan import Plan
-from ms_optim.engine.settings.rates import Rates
-from ms_optim.engine.state.scalars import Scalars
+from ms_optim.engine.built import Built
 
 
 class Runner(EagerCell):
-    def __init__(self, plan: Plan, scalars: Scalars, rates: Rates) -> None:
+    def __init__(self, built: Built) -> None:
+        scalars = built.scalars
         super().__init__(
-            backend=plan.backend,
+            backend=built.backend,
             step=scalars["global_step"],
-            schedules=tuple((cell, scalars.of(value)) for cell, value in rates.cells.items()),
-            applied=scalars["applied"] if "applied" in scalars else None,  # noqa: SIM401
+            schedules=tuple((cell, scalars[slot.name]) for cell, slot in built.program.fed.items()),
+            applied=scalars.get("applied"),
             answers=(ms.Tensor(False), ms.Tensor(True)),
             _zero=ms.Tensor(0, ms.int32),  # Kept, or each step would upload one.
             _refusal=None,
             _on_cpu=devices.current().is_host,
         )
 
-    def construct(self, gradients: Any) -> ms.Tensor:
+    def construct(self, gradients: Sequence[ms.Tensor | None]) -> ms.Tensor:
         self.evaluate_schedules()
         done = self.backend(gradients)
         if self.applied is None:
             return ops.depend(self.answers[1], done)
         return ops.depend(self.applied, done) > 0
 
-    def __call__(self, gradients: Any) -> ms.Tensor:
+    def __call__(self, gradients: object) -> ms.Tensor:
         if self._refusal:
             raise RuntimeError(self._refusal)
         self.evaluate_schedules()
@@ -59,7 +57,3 @@ class Runner(EagerCell):
             yield
         finally:
             self.__dict__["_refusal"] = before
-
-    def retire(self) -> None:
-        """Make graphs that were compiled for this runner fail, not train on abandoned state."""
-        self.backend.retire()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import mindspore as ms
 from mindspore import nn, ops
 
@@ -38,10 +36,10 @@ class TrainStep(nn.TrainOneStepCell):
             )
         self.differentiate = ms.value_and_grad(self.losses, None, self.weights, has_aux=True)
 
-    def losses(self, *inputs: Any) -> tuple[ms.Tensor, ms.Tensor]:
+    def losses(self, *inputs: object) -> tuple[ms.Tensor, ms.Tensor]:
         loss = self.network(*inputs)
         return self.optimizer.scale_loss(loss), loss
 
-    def construct(self, *inputs: Any) -> ms.Tensor:
+    def construct(self, *inputs: object) -> ms.Tensor:
         (_, loss), gradients = self.differentiate(*inputs)
         return ops.depend(loss, self.optimizer(self.grad_reducer(gradients)))

@@ -14,10 +14,11 @@ from mindspore import Tensor
 
 from ms_optim import devices
 from ms_optim._mindspore import address_of
-from ms_optim.backends.fallback import fused_or_none, requested_backend
+from ms_optim.backends.fallback import fused_or_none
 from ms_optim.backends.fused import library
 from ms_optim.backends.fused.c_text import native_text
 from ms_optim.kge.objective import LossSpec
+from ms_optim.settings.options import requested_backend
 
 Gradients = Callable[..., Sequence[Tensor]]
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ms_optim.engine.settings.checks import nearest
 from ms_optim.kge import download
 from ms_optim.kge.rows import LineError
 from ms_optim.kge.triples import (
@@ -24,6 +23,7 @@ from ms_optim.kge.triples import (
     read_stated_count,
     read_triples,
 )
+from ms_optim.settings.checks import nearest
 
 Note = Callable[[str], None]
 

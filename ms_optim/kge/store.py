@@ -8,7 +8,6 @@ import signal
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Union
 
 import numpy as np
 
@@ -16,8 +15,9 @@ from ms_optim.kge.graph import Graph
 from ms_optim.kge.rows import joined
 from ms_optim.kge.scores import ModelSpec
 from ms_optim.kge.team import uninterrupted
+from ms_optim.language import Settings
 
-Content = Union[np.ndarray, bytes]
+Content = np.ndarray | bytes
 
 CONFIG = "config.json"
 
@@ -47,9 +47,7 @@ def check_writable(folder: Path) -> None:
         raise OSError(f"cannot save in {folder}: {existing}: {error.strerror}") from error
 
 
-def save(
-    folder: Path, tables: Mapping[str, np.ndarray], graph: Graph, config: dict[str, Any]
-) -> None:
+def save(folder: Path, tables: Mapping[str, np.ndarray], graph: Graph, config: Settings) -> None:
     dataset, model = config["dataset"], config["model_name"]
     files: dict[str, Content] = {file_name(dataset, model, name): tables[name] for name in tables}
     files.update({f"{Path(dataset).name}_{name}": text for name, text in name_maps(graph).items()})
@@ -77,7 +75,7 @@ def write_together(folder: Path, files: Mapping[str, Content]) -> None:
                 Path(scratch, name).replace(folder / name)
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+def read_config(folder: Path) -> Settings:
     """Empty if there is none, as in the early DGL-KE's folders."""
     if not folder.is_dir():
         raise FileNotFoundError(f"--model_path {folder} is not a folder")

@@ -6,45 +6,28 @@ import difflib
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn, overload
 
 from ms_optim.language import nodes
 from ms_optim.language.nodes import Level, Node, node
 from ms_optim.language.symbols import Symbol, TraceError, Value, apply, as_number, as_truth
 
 
+def _unary(op: str) -> Callable[[Functions, Value], Symbol]:
+    return lambda _, x: apply(op, x)
+
+
 class Functions:
     """Arithmetic on single values: all that a schedule needs."""
 
     pi = math.pi
-
-    def sqrt(self, x: Value) -> Symbol:
-        return apply("sqrt", x)
-
-    def exp(self, x: Value) -> Symbol:
-        return apply("exp", x)
-
-    def log(self, x: Value) -> Symbol:
-        return apply("log", x)
-
-    def cos(self, x: Value) -> Symbol:
-        return apply("cos", x)
-
-    def sin(self, x: Value) -> Symbol:
-        return apply("sin", x)
-
-    def tanh(self, x: Value) -> Symbol:
-        return apply("tanh", x)
-
-    def floor(self, x: Value) -> Symbol:
-        return apply("floor", x)
-
-    def abs(self, x: Value) -> Symbol:
-        return apply("abs", x)
+    sqrt, exp, log = _unary("sqrt"), _unary("exp"), _unary("log")
+    cos, sin, tanh = _unary("cos"), _unary("sin"), _unary("tanh")
+    floor, abs = _unary("floor"), _unary("abs")
 
     def sign(self, x: Value) -> Symbol:
-        """-1, 0 or 1."""
-        return self.where(apply("lt", 0, x), 1, self.where(apply("lt", x, 0), -1, 0))
+        """-1, 0 or 1. A NaN stays one, so that a broken run does not look like a stalled one."""
+        return self.where(apply("lt", 0, x), 1, self.where(apply("lt", x, 0), -1, x))
 
     def maximum(self, x: Value, y: Value) -> Symbol:
         """The greater value; NaN if either is."""
@@ -87,7 +70,7 @@ class Functions:
 class MatrixCall:
     """What `F.matrix` recorded, apart from its traced arguments."""
 
-    function: Callable[..., Any]
+    function: Callable[..., object]
     settings: tuple[Hashable, ...]
     like: tuple[nodes.Slot | None, ...]  # Per result: the slot it is shaped as, or the parameter.
     single: bool  # The result is a tensor, not a tuple.
@@ -130,13 +113,27 @@ class RuleFunctions(Functions):
         self._totals[total] = term
         return Symbol(total)
 
+    @overload
+    def matrix(
+        self, function: Callable[..., object], *values: Value, settings: Sequence[Hashable] = ()
+    ) -> Symbol: ...
+
+    @overload
     def matrix(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., object],
+        *values: Value,
+        like: Sequence[Symbol],
+        settings: Sequence[Hashable] = (),
+    ) -> tuple[Symbol, ...]: ...
+
+    def matrix(
+        self,
+        function: Callable[..., object],
         *values: Value,
         like: Sequence[Symbol] | None = None,
         settings: Sequence[Hashable] = (),
-    ) -> Any:
+    ) -> Symbol | tuple[Symbol, ...]:
         """Run MindSpore ops on whole tensors: `function(*values, *settings)`.
 
         Parameters of one shape come stacked along a new first axis, in float32; a number or a

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
-from ms_optim.language.nodes import BLOCK, Node, walk
+from ms_optim.language.nodes import BLOCK, Node, fold
 
-_OPS: dict[str, Callable[..., Any]] = {
+Numbers = np.ndarray | float
+
+
+def _block_maximum(values: np.ndarray) -> np.ndarray:
+    maxima = np.maximum.reduceat(values, np.arange(0, values.size, BLOCK))
+    return np.repeat(maxima, BLOCK)[: values.size]
+
+
+_OPS: dict[str, Callable[..., Numbers]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -33,31 +40,22 @@ _OPS: dict[str, Callable[..., Any]] = {
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,
+    "block_max": _block_maximum,
 }
 
 
-def _block_maximum(values: np.ndarray) -> np.ndarray:
-    maxima = np.maximum.reduceat(values, np.arange(0, values.size, BLOCK))
-    return np.repeat(maxima, BLOCK)[: values.size]
+def apply(found: Node, args: list[Numbers]) -> Numbers:
+    """The NumPy meaning of an operation."""
+    if found.op == "const":
+        return found.attr
+    if found.op == "lookup":
+        return np.asarray(found.attr)[np.asarray(args[0], dtype=np.int64)]
+    if found.op == "round":
+        return np.asarray(args[0]).astype(found.attr).astype(np.float64)
+    with np.errstate(all="ignore"):  # The branch of a `where` that is not taken may divide by zero.
+        return _OPS[found.op](*args)
 
 
-def evaluate(root: Node, given: Mapping[Node, Any]) -> Any:
+def evaluate(root: Node, given: Mapping[Node, Numbers]) -> np.ndarray:
     """The value of `root`, with numbers or flat arrays for the nodes in `given`."""
-    values = dict(given)
-    # The branch of a `where` that is not taken may well divide by zero.
-    with np.errstate(all="ignore"):
-        for current in walk([root], lambda n: n not in given):
-            if current in given:
-                continue
-            args = [values[arg] for arg in current.args]
-            if current.op == "const":
-                values[current] = current.attr
-            elif current.op == "lookup":
-                values[current] = np.asarray(current.attr)[np.asarray(args[0], dtype=np.int64)]
-            elif current.op == "round":
-                values[current] = np.asarray(args[0]).astype(current.attr).astype(np.float64)
-            elif current.op == "block_max":
-                values[current] = _block_maximum(args[0])
-            else:
-                values[current] = _OPS[current.op](*args)
-    return values[root]
+    return np.asarray(fold(root, dict(given), apply))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 
@@ -22,6 +22,7 @@ class Level(IntEnum):
 BLOCK = 128  # Elements that share one value of a per-block slot.
 TRUTH_OPS = frozenset({"lt", "le", "eq", "and", "or", "not", "present"})
 
+V = TypeVar("V")
 Shape = tuple[int, ...]
 
 
@@ -116,6 +117,14 @@ def walk(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) 
             if enter(current):
                 stack.extend((arg, False) for arg in reversed(current.args))
     return order
+
+
+def fold(root: Node, values: dict[Node, V], apply: Callable[[Node, list[V]], V]) -> V:
+    """The value of `root`. `values` holds those that are known, and gains the rest."""
+    for found in walk([root], lambda each: each not in values):
+        if found not in values:
+            values[found] = apply(found, [values[arg] for arg in found.args])
+    return values[root]
 
 
 def is_element(value: Node) -> bool:

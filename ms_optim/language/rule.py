@@ -1,19 +1,29 @@
-"""How a rule and its state are declared."""
+"""How a rule and its state are declared, and what the rule sees."""
 
 from __future__ import annotations
 
-import inspect
+import difflib
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
-from ms_optim.language.functions import Functions
+from ms_optim.language.functions import Functions, RuleFunctions
 from ms_optim.language.nodes import Shape
 from ms_optim.language.symbols import Symbol, TraceError, Value
 
-Values = Mapping[str, Any]
+Settings = Mapping[str, Any]  # Each has the type that its annotation gives it.
+
+
+class Described(Protocol):
+    """What settings may depend on: a Parameter, or a table whose rows are updated."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
 
 @dataclass(frozen=True)
@@ -21,7 +31,7 @@ class State:
     """One piece of state that a rule keeps for each parameter.
 
     Args:
-        name: The rule's argument that receives it.
+        name: What the rule calls it.
         init: Its first value: a number, or the name of the setting that holds one.
         per: `"element"` for state shaped as the parameter, `"tensor"` for one number, or
             `"step"` for one number that also moves when the parameter has no gradient.
@@ -31,6 +41,7 @@ class State:
         attribute: The optimizer's attribute that lists it; `name` by default.
         prefix: What precedes the parameter's name in checkpoints; `name + "."` by default.
         dtype: Of a per-tensor number.
+        when: It is kept only if the setting of this name is true, or this function of them all.
     """
 
     name: str
@@ -41,6 +52,7 @@ class State:
     attribute: str | None = None
     prefix: str | None = None
     dtype: str = "float64"
+    when: str | Callable[[Settings], bool] | None = None
 
     def __post_init__(self) -> None:
         for field, allowed in (
@@ -55,72 +67,94 @@ class State:
                 )
 
 
-@dataclass(frozen=True)
-class Rule:
-    """A function and the state that it keeps.
+class Scope:
+    """A rule's `s`: its settings, the rate `lr`, the count `t` and its state, as attributes.
 
-    The function takes `F` and then, by name, whichever it needs of the weight `p`, the gradient
-    `g`, the update count `t` (from 1), its states and its settings. It returns the new weight,
-    followed by the new states in the order of `states`. `average`, if there is one, takes the
-    same arguments but `g`, and returns the weights to evaluate with.
+    Only state can be assigned. It has no methods, so that every name is free for a rule.
+
+    Args:
+        settings: By name. Numbers are traced values; flags and the like are as they were given.
+        states: By name; assignments change this dict.
     """
 
-    function: Callable[..., Any]
+    __slots__ = ("_settings_", "_states_")
+
+    def __init__(self, settings: Settings, states: dict[str, Value]) -> None:
+        object.__setattr__(self, "_settings_", settings)
+        object.__setattr__(self, "_states_", states)
+
+    def __getattr__(self, name: str) -> Any:
+        known = everything(self)
+        if name not in known:
+            raise TraceError(f"s has no setting or state {name!r}; {nearest(name, known)}")
+        return known[name]
+
+    def __setattr__(self, name: str, value: Value) -> None:
+        if name not in self._states_:
+            kept = ", ".join(self._states_) or "none"
+            raise TraceError(f"only state can be assigned, not {name!r}; the rule keeps {kept}")
+        self._states_[name] = value
+
+
+def everything(s: Scope) -> Settings:
+    return {**s._settings_, **s._states_}
+
+
+def with_settings(s: Scope, **settings: object) -> Scope:
+    """`s` with other settings and the same state: for a rule that calls another."""
+    return Scope({**s._settings_, **settings}, s._states_)
+
+
+def for_a_trial(s: Scope) -> Scope:
+    """`s` with state of its own, so that assignments do not count."""
+    return Scope(s._settings_, dict(s._states_))
+
+
+def nearest(name: object, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    names = sorted(known)
+    close = difflib.get_close_matches(str(name), names, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"the known ones are {', '.join(names)}"
+
+
+Update = Callable[[RuleFunctions, Symbol, Symbol, Scope], Symbol]
+Average = Callable[[Functions, Symbol, Scope], Symbol]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`update(F, p, g, s)` gives the new weight, and `average(F, p, s)` one to evaluate with."""
+
+    update: Update
     states: tuple[State, ...] = ()
-    average: Callable[..., Value] | None = None
+    average: Average | None = None
 
-    def update(self, functions: Functions, values: Values) -> tuple[Value, dict[str, Value]]:
-        """The new weight, and the new states by name."""
-        result = call_by_name(self.function, functions, values)
-        weight, *states = result if isinstance(result, (tuple, list)) else (result,)
-        if len(states) != len(self.states) or not isinstance(weight, (Symbol, int, float)):
-            wanted = ", ".join(["p", *(state.name for state in self.states)])
-            raise TraceError(f"{_origin(self.function)} must return ({wanted}), got {result!r}")
-        return weight, {state.name: value for state, value in zip(self.states, states)}
+    def given(self, settings: Settings) -> Rule:
+        """Without the state that these settings do not need."""
+        kept = (
+            state
+            for state in self.states
+            if state.when is None
+            or (settings[state.when] if isinstance(state.when, str) else state.when(settings))
+        )
+        return Rule(self.update, tuple(kept), self.average)
 
 
-def call_by_name(function: Callable[..., Any], functions: Functions, values: Values) -> Any:
-    """Call a traced function. One that takes `**values` gets everything."""
-    arguments: dict[str, Any] = {}
-    for parameter in list(inspect.signature(function).parameters.values())[1:]:
-        if parameter.kind is parameter.VAR_KEYWORD:
-            arguments.update(values)
-        elif parameter.name in values:
-            arguments[parameter.name] = values[parameter.name]
-        elif parameter.default is parameter.empty:
-            raise TraceError(
-                f"{_origin(function)} takes {parameter.name!r}, which is none of "
-                f"{', '.join(values)}"
-            )
+def traced(function: Callable[..., Value], *arguments: object) -> Value:
+    """Call a rule or an average. An error points at the line of the author's that caused it."""
     try:
-        return function(functions, **arguments)
+        result = function(*arguments)
     except (TypeError, AttributeError, NameError) as error:
-        if getattr(error, "located", False):
-            raise
-        raise _located(error) from error
-
-
-def _origin(function: Callable[..., Any]) -> str:
-    code = getattr(function, "__code__", None)
-    if code is None:
-        return repr(function)
-    return f"{function.__name__} ({code.co_filename}, line {code.co_firstlineno})"
-
-
-def _located(error: Exception) -> TraceError:
-    """The error again, pointing at the line of the traced function that caused it."""
-    language = Path(__file__).parent
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if Path(frame.filename).parent != language
-    ]
-    if not frames:
-        return TraceError(str(error))
-    frame = [frame for frame in frames if frame.filename == frames[0].filename][-1]
-    located = TraceError(
-        f"cannot trace {frame.name} ({frame.filename}, line {frame.lineno}): "
-        f"{error}\n    {frame.line}"
-    )
-    located.located = True  # type: ignore[attr-defined]
-    return located
+        package = Path(__file__).parents[1]
+        frames = traceback.extract_tb(error.__traceback__)
+        outside = [frame for frame in frames if package not in Path(frame.filename).parents]
+        if not outside:
+            raise TraceError(str(error)) from error
+        frame = [frame for frame in outside if frame.filename == outside[0].filename][-1]
+        raise TraceError(
+            f"cannot trace {frame.name} ({frame.filename}, line {frame.lineno}): "
+            f"{error}\n    {frame.line}"
+        ) from error
+    if not isinstance(result, (Symbol, int, float)):
+        raise TraceError(f"a rule returns the new weight and assigns state to `s`, got {result!r}")
+    return result

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from numbers import Real
-from typing import Any, NoReturn, Union
+from typing import NoReturn, Union
 
 from ms_optim.language import nodes
 from ms_optim.language.nodes import Level, Node, node
@@ -16,7 +17,7 @@ class TraceError(TypeError):
 Value = Union["Symbol", float]
 
 
-def as_node(value: Any) -> Node:
+def as_node(value: object) -> Node:
     if isinstance(value, Symbol):
         if value.node.level is Level.MATRIX:
             raise TraceError("state with a shape of its own can only be passed to F.matrix")
@@ -28,7 +29,7 @@ def as_node(value: Any) -> Node:
     raise TraceError(f"expected a number or a traced value, got {value!r}")
 
 
-def as_number(value: Any) -> Node:
+def as_number(value: object) -> Node:
     """Truths count as 1 and 0."""
     found = as_node(value)
     if not found.is_truth:
@@ -38,14 +39,14 @@ def as_number(value: Any) -> Node:
     return node("where", found, nodes.constant(1.0), nodes.constant(0.0))
 
 
-def as_truth(value: Any) -> Node:
+def as_truth(value: object) -> Node:
     found = as_node(value)
     if not found.is_truth:
         raise TraceError("expected a comparison, such as `x > 0`, got a number")
     return found
 
 
-def apply(op: str, *operands: Any, attr: Any = None) -> Symbol:
+def apply(op: str, *operands: Value, attr: str | None = None) -> Symbol:
     args = [as_number(operand) for operand in operands]
     neutral = {"add": 0.0, "sub": 0.0, "mul": 1.0, "div": 1.0, "pow": 1.0}.get(op)
     if neutral is not None:
@@ -54,6 +55,14 @@ def apply(op: str, *operands: Any, attr: Any = None) -> Symbol:
         if op in ("add", "mul") and args[0] is nodes.constant(neutral):
             return Symbol(args[1])
     return Symbol(node(op, *args, attr=attr))
+
+
+_Method = Callable[["Symbol", Value], "Symbol"]
+
+
+def _operator(op: str) -> tuple[_Method, _Method]:
+    """The method, and its reflection."""
+    return lambda own, other: apply(op, own, other), lambda own, other: apply(op, other, own)
 
 
 class Symbol:
@@ -65,29 +74,12 @@ class Symbol:
     def __init__(self, recorded: Node) -> None:
         self.node = recorded
 
-    def __add__(self, other: Value) -> Symbol:
-        return apply("add", self, other)
-
-    def __radd__(self, other: Value) -> Symbol:
-        return apply("add", other, self)
-
-    def __sub__(self, other: Value) -> Symbol:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Value) -> Symbol:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Value) -> Symbol:
-        return apply("mul", self, other)
-
-    def __rmul__(self, other: Value) -> Symbol:
-        return apply("mul", other, self)
-
-    def __truediv__(self, other: Value) -> Symbol:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Value) -> Symbol:
-        return apply("div", other, self)
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("sub")
+    __mul__, __rmul__ = _operator("mul")
+    __truediv__, __rtruediv__ = _operator("div")
+    __lt__, __gt__ = _operator("lt")
+    __le__, __ge__ = _operator("le")
 
     def __floordiv__(self, other: Value) -> Symbol:
         return apply("floor", self / other)
@@ -114,18 +106,6 @@ class Symbol:
 
     def __abs__(self) -> Symbol:
         return apply("abs", self)
-
-    def __lt__(self, other: Value) -> Symbol:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Value) -> Symbol:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Value) -> Symbol:
-        return apply("lt", other, self)
-
-    def __ge__(self, other: Value) -> Symbol:
-        return apply("le", other, self)
 
     def __eq__(self, other: Value) -> Symbol:  # type: ignore[override]
         return apply("eq", self, other)

@@ -1,46 +1,30 @@
 """AdaFactor."""
 
-from __future__ import annotations
-
-import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Annotated
 
+from mindspore import Tensor, ops
+
+from ms_optim.arguments import Beta, NonNegative, Params, Positive, Scheduled, Unpack
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.recipe import Recipe, Settings
-from ms_optim.engine.state.entries import Derived
-from ms_optim.language.rule import Rule, State
-from ms_optim.rules import adafactor
-from ms_optim.rules.stacks import is_matrix
+from ms_optim.language import Described, Functions, Scope, Settings, State, X
+from ms_optim.optimizers import drop_in
+from ms_optim.rules import stacks
+from ms_optim.rules.moments import average
+from ms_optim.settings import checks
+from ms_optim.settings.declaration import NO_SETTING
 
 
-def _state(name: str, attribute: str, used: bool, **form: Any) -> State:
+def _or_one_number(state: State, factored: bool) -> tuple[State, State]:
     """The stock class keeps one unused number in place of what a parameter does not need."""
-    form = form if used else {"per": "tensor", "dtype": "float32"}
-    return State(name, attribute=attribute, prefix=f"{attribute}_", **form)
-
-
-@functools.cache
-def _rule(factored: bool, has_first_moment: bool) -> Rule:
-    states = (
-        _state("rows", "exp_avg_sq_row", factored, shape=lambda shape: shape[:-1]),
-        _state("columns", "exp_avg_sq_col", factored, shape=lambda shape: shape[:-2] + shape[-1:]),
-        _state("v", "exp_avg_sq", not factored, compress="nonnegative"),
-        *[State("m", attribute="exp_avg", prefix="exp_avg.")] * has_first_moment,
+    state = replace(state, prefix=f"{state.attribute}_")
+    unused = replace(state, shape=None, per="tensor", dtype="float32")
+    return (
+        replace(state, when=lambda settings: settings["factored"] == factored),
+        replace(unused, when=lambda settings: settings["factored"] != factored),
     )
-    return Rule(adafactor.adafactor, states)
-
-
-def _check_rate(settings: Settings) -> None:
-    if settings["relative_step"] and settings["lr"] != 0:
-        raise ValueError(
-            f"relative_step=True sets the rate itself, got learning_rate={settings['lr']!r}; "
-            "pass relative_step=False to use that"
-        )
-    if settings["warmup_init"] and not settings["relative_step"]:
-        raise ValueError("warmup_init=True needs relative_step=True, got relative_step=False")
 
 
 class AdaFactor(Optimizer):
@@ -75,39 +59,21 @@ class AdaFactor(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        lambda settings, parameter: _rule(
-            is_matrix(parameter.shape), settings["beta1"] not in (None, 0)
-        ),
-        {
-            "eps": checks.numbers(checks.NON_NEGATIVE, checks.NON_NEGATIVE),
-            "clip_threshold": checks.POSITIVE,
-            "decay_rate": checks.Range(0, 1, includes_low=False, includes_high=True),
-            "beta1": checks.optional(checks.BETA),
-            "weight_decay": checks.NON_NEGATIVE,
-            "scale_parameter": checks.flag,
-            "relative_step": checks.flag,
-            "warmup_init": checks.flag,
-        },
-        validate=_check_rate,
-        per_parameter=lambda _, parameter, __: {"factored": is_matrix(parameter.shape)},
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = None,
-        eps: Sequence[float] = (1e-30, 1e-3),
-        clip_threshold: Any = 1.0,
-        decay_rate: Any = 0.8,
-        beta1: Any = 0.9,
-        weight_decay: Any = 0.0,
+        params: Params,
+        learning_rate: Annotated[Scheduled | None, checks.NON_NEGATIVE] = None,
+        eps: Annotated[Sequence[float], checks.numbers(*[checks.NON_NEGATIVE] * 2)] = (1e-30, 1e-3),
+        clip_threshold: Positive = 1.0,
+        decay_rate: Annotated[Scheduled, checks.POSITIVE_FRACTION] = 0.8,
+        beta1: Beta | None = 0.9,
+        weight_decay: NonNegative = 0.0,
         scale_parameter: bool = True,
         relative_step: bool = True,
         warmup_init: bool = False,
-        compression: bool = False,
-        loss_scale: Any = 1.0,
-        **options: Any,
+        compression: Annotated[bool, NO_SETTING] = False,
+        loss_scale: drop_in.LossScale = 1.0,
+        **options: Unpack[drop_in.Options],
     ) -> None:
         if learning_rate is None:
             if not checks.flag("relative_step", relative_step):
@@ -115,21 +81,82 @@ class AdaFactor(Optimizer):
             learning_rate = 0.0
         if checks.flag("compression", compression):
             options.setdefault("state_dtype", "bfloat16")
-        scales = checks.flag("scale_parameter", scale_parameter)
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            eps=eps,
-            clip_threshold=clip_threshold,
-            decay_rate=decay_rate,
-            beta1=beta1,
-            weight_decay=weight_decay,
-            scale_parameter=scales and isinstance(learning_rate, Real),
-            relative_step=relative_step,
-            warmup_init=warmup_init,
-            loss_scale=loss_scale,
-        )
+        if checks.flag("scale_parameter", scale_parameter):
+            scale_parameter = isinstance(learning_rate, Real)
+        super().configure(locals())
 
-    def _derived_state(self) -> list[Derived]:
-        return [Derived("afactor_step", "step", (1,), "float32", self.global_step.asnumpy)]
+    stock = drop_in.Stock(
+        exempts_norm_layers=False,
+        derived=(drop_in.StockState("step", "afactor_step", lambda now: now("global_step"), (1,)),),
+    )
+    states = (
+        *_or_one_number(
+            State("rows", attribute="exp_avg_sq_row", shape=lambda shape: shape[:-1]), True
+        ),
+        *_or_one_number(
+            State(
+                "columns", attribute="exp_avg_sq_col", shape=lambda shape: shape[:-2] + shape[-1:]
+            ),
+            True,
+        ),
+        *_or_one_number(State("v", attribute="exp_avg_sq", compress="nonnegative"), False),
+        State("exp_avg", when="has_first_moment"),
+    )
+
+    @staticmethod
+    def validate(settings: Settings) -> None:
+        if settings["relative_step"] and settings["lr"] != 0:
+            raise ValueError(
+                f"relative_step=True sets the rate itself, got learning_rate={settings['lr']!r}; "
+                "pass relative_step=False to use that"
+            )
+        if settings["warmup_init"] and not settings["relative_step"]:
+            raise ValueError("warmup_init=True needs relative_step=True, got relative_step=False")
+
+    @staticmethod
+    def settings_for(settings: Settings, parameter: Described) -> Settings:
+        has_first_moment = settings["beta1"] not in (None, 0)
+        return {"factored": stacks.is_matrix(parameter.shape), "has_first_moment": has_first_moment}
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        lr = s.lr
+        if s.relative_step:
+            lr = F.minimum(1e-6 * s.t if s.warmup_init else 1e-2, 1 / F.sqrt(s.t))
+        if s.scale_parameter:
+            lr = lr * F.maximum(s.eps[1], _root_mean_square(F, p))
+        beta2, square = 1 - s.t**-s.decay_rate, g * g + s.eps[0]
+        if s.factored:
+            inverse_root, s.rows, s.columns = F.matrix(
+                _factored, square, s.rows, s.columns, beta2, 1 - beta2, like=(g, s.rows, s.columns)
+            )
+            update = F.where(g == 0, 0, g * inverse_root)  # Infinite in an unused row and column.
+        else:
+            s.v = average(s.v, square, beta2)
+            update = g / F.sqrt(s.v)
+        update = lr / F.maximum(1, _root_mean_square(F, update) / s.clip_threshold) * update
+        if s.has_first_moment:
+            s.exp_avg = update = average(s.exp_avg, update, s.beta1)
+        return p * (1 - lr * s.weight_decay) - update
+
+
+def _root_mean_square(F: Functions, x: X) -> X:
+    return F.norm(x) / F.sqrt(F.maximum(F.size, 1))
+
+
+def _factored(
+    square: Tensor, rows: Tensor, columns: Tensor, kept: Tensor, added: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Over the last two axes; any before them count separate matrices."""
+    height, width = square.shape[-2:]
+    matrices = square.reshape((-1, height, width))
+    rows = _averaged(rows, stacks.mean_along(matrices, 2), kept, added)
+    columns = _averaged(columns, stacks.mean_along(matrices, 1), kept, added)
+    tall, wide = rows.reshape((-1, height, 1)), columns.reshape((-1, 1, width))
+    # Roots come first: a row of zero gradients holds 1e-30, and a quotient of that underflows.
+    tall = ops.sqrt(stacks.mean_along(tall, 1)) / ops.sqrt(tall)
+    return stacks.product(tall, 1 / ops.sqrt(wide)).reshape(square.shape), rows, columns
+
+
+def _averaged(old: Tensor, new: Tensor, kept: Tensor, added: Tensor) -> Tensor:
+    return stacks.each_scaled(old, kept) + stacks.each_scaled(new.reshape(old.shape), added)

@@ -1,19 +1,15 @@
 """Adagrad, ProximalAdagrad, FTRL and Adadelta."""
 
-from __future__ import annotations
+from typing import Annotated
 
-import math
-from typing import Any
-
+from ms_optim.arguments import Fraction, NonNegative, Params, Positive, Range, Scheduled, Unpack
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.recipe import Recipe, stock_decay_filter
-from ms_optim.language.rule import Rule, State
-from ms_optim.optimizers.adam import NO_LOCKING
-from ms_optim.rules import adagrad
+from ms_optim.language import Described, Functions, Scope, Settings, State, X
+from ms_optim.optimizers import drop_in
+from ms_optim.rules.moments import average
 
-_START = checks.Range(0, fixed=True)
-_PENALTIES = dict.fromkeys(("l1", "l2", "weight_decay"), checks.NON_NEGATIVE)
+_Start = Annotated[float, Range(0, fixed=True)]
+_Power = Annotated[Scheduled, Range(high=0, includes_low=False, includes_high=True)]
 _SUM = State("squares", init="accum", attribute="accum", prefix="accum.", compress="nonnegative")
 
 
@@ -40,42 +36,33 @@ class Adagrad(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(adagrad.adagrad, (_SUM,)),
-        {
-            "accum": _START,
-            **dict.fromkeys(("weight_decay", "eps", "lr_decay"), checks.NON_NEGATIVE),
-            **dict.fromkeys(("update_slots", "eps_in_root"), checks.flag),
-        },
-        per_parameter=stock_decay_filter,
-    )
-
     def __init__(
         self,
-        params: Any,
-        accum: float = 0.1,
-        learning_rate: Any = 1e-3,
+        params: Params,
+        accum: _Start = 0.1,
+        learning_rate: NonNegative = 1e-3,
         update_slots: bool = True,
-        loss_scale: Any = 1.0,
-        weight_decay: Any = 0.0,
+        loss_scale: drop_in.LossScale = 1.0,
+        weight_decay: NonNegative = 0.0,
         *,
-        eps: Any = 1e-8,
+        eps: NonNegative = 1e-8,
         eps_in_root: bool = True,
-        lr_decay: Any = 0.0,
-        **options: Any,
+        lr_decay: NonNegative = 0.0,
+        **options: Unpack[drop_in.Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            accum=accum,
-            learning_rate=learning_rate,
-            update_slots=update_slots,
-            loss_scale=loss_scale,
-            weight_decay=weight_decay,
-            eps=eps,
-            eps_in_root=eps_in_root,
-            lr_decay=lr_decay,
-        )
+        super().configure(locals())
+
+    stock = drop_in.Stock()
+    states = (_SUM,)
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        g = g + s.weight_decay * p
+        if s.update_slots:
+            s.squares = s.squares + g * g
+        root = F.sqrt(s.squares + s.eps) if s.eps_in_root else F.sqrt(s.squares) + s.eps
+        rate = s.lr / (1 + (s.t - 1) * s.lr_decay)
+        return p - F.where(root == 0, 0, rate * g / root)
 
 
 class ProximalAdagrad(Optimizer):
@@ -101,44 +88,33 @@ class ProximalAdagrad(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(adagrad.proximal_adagrad, (_SUM,)),
-        {"accum": _START, **_PENALTIES, "use_locking": NO_LOCKING},
-        per_parameter=stock_decay_filter,
-    )
-
     def __init__(
         self,
-        params: Any,
-        accum: float = 0.1,
-        learning_rate: Any = 1e-3,
-        l1: Any = 0.0,
-        l2: Any = 0.0,
-        use_locking: bool = False,
-        loss_scale: Any = 1.0,
-        weight_decay: Any = 0.0,
-        **options: Any,
+        params: Params,
+        accum: _Start = 0.1,
+        learning_rate: NonNegative = 1e-3,
+        l1: NonNegative = 0.0,
+        l2: NonNegative = 0.0,
+        use_locking: drop_in.NoLocking = False,
+        loss_scale: drop_in.LossScale = 1.0,
+        weight_decay: NonNegative = 0.0,
+        **options: Unpack[drop_in.Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            accum=accum,
-            learning_rate=learning_rate,
-            l1=l1,
-            l2=l2,
-            use_locking=use_locking,
-            loss_scale=loss_scale,
-            weight_decay=weight_decay,
-        )
+        super().configure(locals())
 
+    stock = drop_in.Stock()
+    states = (_SUM,)
 
-# The weight is solved for from these two, so their rounding would be the weight's.
-_FTRL_STATES = (
-    State("squares", "initial_accum", attribute="moments", prefix="moments.", compress="unsafe"),
-    State("linear", compress="unsafe"),
-)
-_FTRL = Rule(adagrad.ftrl, _FTRL_STATES)
-_FTRL_WITH_ROOTS = Rule(adagrad.ftrl_with_roots, _FTRL_STATES)
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        # Both steps are multiplied through by the root, which leaves one division.
+        g = g + s.weight_decay * p
+        s.squares = s.squares + g * g
+        root = F.sqrt(s.squares)
+        unpenalized, threshold = p * root - s.lr * g, s.lr * s.l1
+        pull = s.lr * (g + s.l2 * p) + F.clip(unpenalized, -threshold, threshold)
+        moved = F.where(abs(unpenalized) < threshold, 0, p - pull / (root + s.lr * s.l2))
+        return F.where(root == 0, p, moved)
 
 
 class FTRL(Optimizer):
@@ -167,41 +143,44 @@ class FTRL(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        lambda settings, _: _FTRL_WITH_ROOTS if settings["lr_power"] == -0.5 else _FTRL,
-        {
-            "initial_accum": _START,
-            "lr_power": checks.Range(-math.inf, 0, includes_low=False, includes_high=True),
-            **_PENALTIES,
-            "use_locking": NO_LOCKING,
-        },
-    )
-
     def __init__(
         self,
-        params: Any,
-        initial_accum: float = 0.1,
-        learning_rate: Any = 1e-3,
-        lr_power: Any = -0.5,
-        l1: Any = 0.0,
-        l2: Any = 0.0,
-        use_locking: bool = False,
-        loss_scale: Any = 1.0,
-        weight_decay: Any = 0.0,
-        **options: Any,
+        params: Params,
+        initial_accum: _Start = 0.1,
+        learning_rate: NonNegative = 1e-3,
+        lr_power: _Power = -0.5,
+        l1: NonNegative = 0.0,
+        l2: NonNegative = 0.0,
+        use_locking: drop_in.NoLocking = False,
+        loss_scale: drop_in.LossScale = 1.0,
+        weight_decay: NonNegative = 0.0,
+        **options: Unpack[drop_in.Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            initial_accum=initial_accum,
-            learning_rate=learning_rate,
-            lr_power=lr_power,
-            l1=l1,
-            l2=l2,
-            use_locking=use_locking,
-            loss_scale=loss_scale,
-            weight_decay=weight_decay,
-        )
+        super().configure(locals())
+
+    # The weight is solved for from these two, so their rounding would be the weight's.
+    states = (
+        State(
+            "squares", "initial_accum", attribute="moments", prefix="moments.", compress="unsafe"
+        ),
+        State("linear", compress="unsafe"),
+    )
+
+    @staticmethod
+    def settings_for(settings: Settings, parameter: Described) -> Settings:
+        return {"takes_roots": settings["lr_power"] == -0.5}  # Many times cheaper than `pow`.
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        g = g + s.weight_decay * p
+        squares, power = s.squares + g * g, 0.5 if s.takes_roots else -s.lr_power
+        before, after = s.squares**power, squares**power
+        linear = s.linear + g - (after - before) * (1 / s.lr) * p
+        curvature = after * (1 / s.lr) + 2 * s.l2
+        solved = F.where(curvature == 0, 0, (F.clip(linear, -s.l1, s.l1) - linear) / curvature)
+        moves = s.lr > 0  # It divides by the rate, so a rate of 0 is no step.
+        s.squares, s.linear = F.where(moves, squares, s.squares), F.where(moves, linear, s.linear)
+        return F.where(moves, solved, p)
 
 
 class Adadelta(Optimizer):
@@ -225,39 +204,25 @@ class Adadelta(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(
-            adagrad.adadelta,
-            (
-                State("squares", attribute="accum", prefix="accum.", compress="nonnegative"),
-                State(
-                    "updates",
-                    attribute="accum_update",
-                    prefix="accum_update.",
-                    compress="nonnegative",
-                ),
-            ),
-        ),
-        {"rho": checks.FRACTION, "epsilon": checks.POSITIVE, "weight_decay": checks.NON_NEGATIVE},
-        per_parameter=stock_decay_filter,
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1.0,
-        rho: Any = 0.9,
-        epsilon: Any = 1e-6,
-        loss_scale: Any = 1.0,
-        weight_decay: Any = 0.0,
-        **options: Any,
+        params: Params,
+        learning_rate: NonNegative = 1.0,
+        rho: Fraction = 0.9,
+        epsilon: Positive = 1e-6,
+        loss_scale: drop_in.LossScale = 1.0,
+        weight_decay: NonNegative = 0.0,
+        **options: Unpack[drop_in.Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            rho=rho,
-            epsilon=epsilon,
-            loss_scale=loss_scale,
-            weight_decay=weight_decay,
-        )
+        super().configure(locals())
+
+    stock = drop_in.Stock()
+    states = (State("accum", compress="nonnegative"), State("accum_update", compress="nonnegative"))
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        g = g + s.weight_decay * p
+        s.accum = average(s.accum, g * g, s.rho)
+        update = F.sqrt((s.accum_update + s.epsilon) / (s.accum + s.epsilon)) * g
+        s.accum_update = average(s.accum_update, update * update, s.rho)
+        return p - s.lr * update

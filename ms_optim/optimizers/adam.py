@@ -1,83 +1,11 @@
 """Adam, AdamW and AdamWeightDecay."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
-from ms_optim.engine import readout
+from ms_optim.arguments import Beta, NonNegative, Options, Params, Unpack
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.recipe import Recipe, stock_decay_filter
-from ms_optim.engine.state.entries import Derived
-from ms_optim.language.rule import Rule, State
-from ms_optim.rules import adam
-
-ADAM_CHECKS = {
-    "beta1": checks.BETA,
-    "beta2": checks.BETA,
-    "eps": checks.NON_NEGATIVE,
-    "weight_decay": checks.NON_NEGATIVE,
-}
-
-
-def moment_states(
-    attributes: tuple[str, str], prefixes: tuple[str, str] | None = None
-) -> tuple[State, State]:
-    """`m` and `v`, under the names that users and checkpoints know them by."""
-    first, second = prefixes or attributes
-    return (
-        State("m", attribute=attributes[0], prefix=f"{first}."),
-        State("v", attribute=attributes[1], prefix=f"{second}.", compress="nonnegative"),
-    )
-
-
-ADAMW_MOMENTS = moment_states(("exp_avg", "exp_avg_sq"))
-
-
-def beta_powers(
-    optimizer: Optimizer, betas: tuple[str, ...], shape: tuple[int, ...]
-) -> list[Derived]:
-    """`beta1_power` and its like, which the stock classes need to resume from our checkpoints."""
-    own = [
-        index
-        for index, each in enumerate(optimizer._plan.parameters)
-        if each.group.recipe is optimizer._recipe
-    ]
-
-    def power(name: str) -> float:
-        beta = readout.current_setting(optimizer._plan, optimizer._now(), own[0], name)
-        return beta ** int(optimizer.global_step.asnumpy()[0])
-
-    return [
-        Derived(f"{name}_power", f"{name}_power", shape, "float32", partial(power, name))
-        for name in (betas if own else ())
-    ]
-
-
-def _with_optional_peak(
-    function: Callable[..., Any], moments: tuple[str, str], flag: str, peak: str
-) -> Callable[..., Rule]:
-    plain = Rule(function, moment_states(moments))
-    # A maximum would ratchet up on every upward rounding.
-    amsgrad = Rule(
-        function,
-        (*plain.states, State("vhat", attribute=peak, prefix=f"{peak}.", compress="unsafe")),
-    )
-    return lambda settings, _: amsgrad if settings[flag] else plain
-
-
-def _only_false(reason: str) -> checks.Check:
-    def check(name: str, value: Any) -> bool:
-        if checks.flag(name, value):
-            raise ValueError(f"{name}=True is not supported: {reason}")
-        return False
-
-    return check
-
-
-NO_LOCKING = _only_false("a step takes no lock; call it from one thread at a time")
+from ms_optim.language import Functions, Scope, State, X, with_settings
+from ms_optim.optimizers import drop_in
+from ms_optim.rules.decay import decayed
+from ms_optim.rules.moments import average, corrected_direction, moment_states, update_moments
 
 
 class Adam(Optimizer):
@@ -108,60 +36,42 @@ class Adam(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        _with_optional_peak(adam.adam, ("moment1", "moment2"), "use_amsgrad", "vhat"),
-        {
-            **ADAM_CHECKS,
-            "use_nesterov": checks.flag,
-            "use_amsgrad": checks.flag,
-            "eps_after_correction": checks.flag,
-            "decoupled_weight_decay": checks.flag,
-            "use_locking": NO_LOCKING,
-            "use_lazy": _only_false("use ms_optim.sparse for row updates"),
-            "use_offload": _only_false("state_dtype and shard save device memory instead"),
-        },
-        per_parameter=stock_decay_filter,
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1e-3,
-        beta1: Any = 0.9,
-        beta2: Any = 0.999,
-        eps: Any = 1e-8,
-        use_locking: bool = False,
+        params: Params,
+        learning_rate: NonNegative = 1e-3,
+        beta1: Beta = 0.9,
+        beta2: Beta = 0.999,
+        eps: NonNegative = 1e-8,
+        use_locking: drop_in.NoLocking = False,
         use_nesterov: bool = False,
-        weight_decay: Any = 0.0,
-        loss_scale: Any = 1.0,
+        weight_decay: NonNegative = 0.0,
+        loss_scale: drop_in.LossScale = 1.0,
         use_amsgrad: bool = False,
         *,
-        use_lazy: bool = False,
-        use_offload: bool = False,
+        use_lazy: drop_in.NoLazy = False,
+        use_offload: drop_in.NoOffload = False,
         eps_after_correction: bool = False,
         decoupled_weight_decay: bool = False,
-        **options: Any,
+        **options: Unpack[drop_in.Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            beta1=beta1,
-            beta2=beta2,
-            eps=eps,
-            use_locking=use_locking,
-            use_nesterov=use_nesterov,
-            weight_decay=weight_decay,
-            loss_scale=loss_scale,
-            use_amsgrad=use_amsgrad,
-            use_lazy=use_lazy,
-            use_offload=use_offload,
-            eps_after_correction=eps_after_correction,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
+        super().configure(locals())
 
-    def _derived_state(self) -> list[Derived]:
-        return beta_powers(self, ("beta1", "beta2"), shape=())
+    stock = drop_in.Stock(derived=(drop_in.beta_power("beta1"), drop_in.beta_power("beta2")))
+    states = (
+        *moment_states(("moment1", "moment2")),
+        # A maximum would ratchet up on every upward rounding.
+        State("vhat", compress="unsafe", when="use_amsgrad"),
+    )
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        p, g = decayed(p, g, s)
+        update_moments(g, s)
+        m, v = average(s.m, g, s.beta1) if s.use_nesterov else s.m, s.v
+        if s.use_amsgrad:
+            s.vhat = v = F.maximum(s.vhat, v)
+        return p - s.lr * corrected_direction(F, m, v, s, s.eps_after_correction)
 
 
 class AdamW(Optimizer):
@@ -185,32 +95,34 @@ class AdamW(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        _with_optional_peak(adam.adamw, ("exp_avg", "exp_avg_sq"), "amsgrad", "max_exp_avg_sq"),
-        {**ADAM_CHECKS, "amsgrad": checks.flag},
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1e-3,
-        beta1: Any = 0.9,
-        beta2: Any = 0.999,
-        eps: Any = 1e-8,
-        weight_decay: Any = 1e-2,
+        params: Params,
+        learning_rate: NonNegative = 1e-3,
+        beta1: Beta = 0.9,
+        beta2: Beta = 0.999,
+        eps: NonNegative = 1e-8,
+        weight_decay: NonNegative = 1e-2,
         amsgrad: bool = False,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            beta1=beta1,
-            beta2=beta2,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-        )
+        super().configure(locals())
+
+    states = (
+        *moment_states(),
+        State(
+            "vhat",
+            attribute="max_exp_avg_sq",
+            prefix="max_exp_avg_sq.",
+            compress="unsafe",
+            when="amsgrad",
+        ),
+    )
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        s = with_settings(s, eps_after_correction=True, decoupled_weight_decay=True)
+        return Adam.rule(F, p, g, with_settings(s, use_amsgrad=s.amsgrad, use_nesterov=False))
 
 
 class AdamWeightDecay(Optimizer):
@@ -233,28 +145,22 @@ class AdamWeightDecay(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(adam.adam_weight_decay, moment_states(("moments1", "moments2"), ("adam_m", "adam_v"))),
-        ADAM_CHECKS,
-        per_parameter=stock_decay_filter,
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1e-3,
-        beta1: Any = 0.9,
-        beta2: Any = 0.999,
-        eps: Any = 1e-6,
-        weight_decay: Any = 0.0,
-        **options: Any,
+        params: Params,
+        learning_rate: NonNegative = 1e-3,
+        beta1: Beta = 0.9,
+        beta2: Beta = 0.999,
+        eps: NonNegative = 1e-6,
+        weight_decay: NonNegative = 0.0,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            beta1=beta1,
-            beta2=beta2,
-            eps=eps,
-            weight_decay=weight_decay,
-        )
+        super().configure(locals())
+
+    stock = drop_in.Stock()
+    states = moment_states(("moments1", "moments2"), ("adam_m", "adam_v"))
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        update_moments(g, s)
+        return p - s.lr * (s.m / (F.sqrt(s.v) + s.eps) + s.weight_decay * p)

@@ -1,16 +1,11 @@
 """AdaMax, NAdam and RAdam."""
 
-from __future__ import annotations
-
-from typing import Any
-
+from ms_optim.arguments import Beta, NonNegative, Options, Params, Unpack
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.recipe import Recipe, stock_decay_filter
-from ms_optim.engine.state.entries import Derived
-from ms_optim.language.rule import Rule, State
-from ms_optim.optimizers.adam import ADAM_CHECKS, ADAMW_MOMENTS, beta_powers, moment_states
-from ms_optim.rules import adam_family
+from ms_optim.language import Functions, Scope, State, X
+from ms_optim.optimizers import drop_in
+from ms_optim.rules.decay import decayed
+from ms_optim.rules.moments import average, moment_states, rectified_direction, update_moments
 
 
 class AdaMax(Optimizer):
@@ -35,39 +30,30 @@ class AdaMax(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(adam_family.adamax, moment_states(("moment1", "moment2"))),
-        {**ADAM_CHECKS, "eps_in_max": checks.flag},
-        per_parameter=stock_decay_filter,
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1e-3,
-        beta1: Any = 0.9,
-        beta2: Any = 0.999,
-        eps: Any = 1e-8,
-        weight_decay: Any = 0.0,
-        loss_scale: Any = 1.0,
+        params: Params,
+        learning_rate: NonNegative = 1e-3,
+        beta1: Beta = 0.9,
+        beta2: Beta = 0.999,
+        eps: NonNegative = 1e-8,
+        weight_decay: NonNegative = 0.0,
+        loss_scale: drop_in.LossScale = 1.0,
         *,
         eps_in_max: bool = False,
-        **options: Any,
+        **options: Unpack[drop_in.Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            beta1=beta1,
-            beta2=beta2,
-            eps=eps,
-            weight_decay=weight_decay,
-            loss_scale=loss_scale,
-            eps_in_max=eps_in_max,
-        )
+        super().configure(locals())
 
-    def _derived_state(self) -> list[Derived]:
-        return beta_powers(self, ("beta1",), shape=(1,))
+    stock = drop_in.Stock(derived=(drop_in.beta_power("beta1", shape=(1,)),))
+    states = moment_states(("moment1", "moment2"))
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        g = g + s.weight_decay * p
+        s.m = average(s.m, g, s.beta1)
+        s.v = F.maximum(s.beta2 * s.v, abs(g) + s.eps if s.eps_in_max else abs(g))
+        return p - s.lr / (1 - s.beta1**s.t) * s.m / (s.v if s.eps_in_max else s.v + s.eps)
 
 
 class NAdam(Optimizer):
@@ -94,38 +80,31 @@ class NAdam(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(adam_family.nadam, (*ADAMW_MOMENTS, State("mu_product", init=1.0, per="tensor"))),
-        {
-            **ADAM_CHECKS,
-            "momentum_decay": checks.NON_NEGATIVE,
-            "decoupled_weight_decay": checks.flag,
-        },
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 2e-3,
-        beta1: Any = 0.9,
-        beta2: Any = 0.999,
-        eps: Any = 1e-8,
-        weight_decay: Any = 0.0,
-        momentum_decay: Any = 4e-3,
+        params: Params,
+        learning_rate: NonNegative = 2e-3,
+        beta1: Beta = 0.9,
+        beta2: Beta = 0.999,
+        eps: NonNegative = 1e-8,
+        weight_decay: NonNegative = 0.0,
+        momentum_decay: NonNegative = 4e-3,
         decoupled_weight_decay: bool = False,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            beta1=beta1,
-            beta2=beta2,
-            eps=eps,
-            weight_decay=weight_decay,
-            momentum_decay=momentum_decay,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
+        super().configure(locals())
+
+    states = (*moment_states(), State("mu_product", init=1.0, per="tensor"))
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        p, g = decayed(p, g, s)
+        update_moments(g, s)
+        mu, next_mu = (s.beta1 * (1 - 0.5 * 0.96 ** (t * s.momentum_decay)) for t in (s.t, s.t + 1))
+        s.mu_product = product = s.mu_product * mu
+        ahead = (1 - mu) / (1 - product) * g + next_mu / (1 - product * next_mu) * s.m
+        root = F.sqrt(1 - s.beta2**s.t)
+        return p - s.lr * root * ahead / (F.sqrt(s.v) + s.eps * root)
 
 
 class RAdam(Optimizer):
@@ -152,29 +131,23 @@ class RAdam(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(adam_family.radam, ADAMW_MOMENTS),
-        {**ADAM_CHECKS, "decoupled_weight_decay": checks.flag},
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1e-3,
-        beta1: Any = 0.9,
-        beta2: Any = 0.999,
-        eps: Any = 1e-8,
-        weight_decay: Any = 0.0,
+        params: Params,
+        learning_rate: NonNegative = 1e-3,
+        beta1: Beta = 0.9,
+        beta2: Beta = 0.999,
+        eps: NonNegative = 1e-8,
+        weight_decay: NonNegative = 0.0,
         decoupled_weight_decay: bool = False,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            beta1=beta1,
-            beta2=beta2,
-            eps=eps,
-            weight_decay=weight_decay,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
+        super().configure(locals())
+
+    states = moment_states()
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        p, g = decayed(p, g, s)
+        update_moments(g, s)
+        return p - s.lr * rectified_direction(F, s.m, s.v, s)

@@ -6,28 +6,24 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter
 from numbers import Real
-from typing import Any
 
+from ms_optim.engine.classes import RESERVED, SUPPLIED, checked_states
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks, modifiers
-from ms_optim.engine.settings.options import OPTION_NAMES
-from ms_optim.engine.settings.recipe import Recipe
-from ms_optim.language.rule import Rule, State
+from ms_optim.language.functions import Functions
+from ms_optim.language.rule import Rule, Scope, State, everything
+from ms_optim.language.symbols import Symbol, TraceError, as_number
+from ms_optim.settings import checks
+from ms_optim.settings.declaration import Argument, Declaration
 
-_SUPPLIED = ("p", "g", "t", "lr")
-_TAKEN = frozenset(
-    {*OPTION_NAMES, *modifiers.SETTINGS}
-    | {"params", "rule", "lr_scale", "order_params", "learning_rate", "options", "previous", "self"}
-    | {"global_step", "parameters", "missed_steps", "master", "accumulated"}
-)
+Function = Callable[..., object]
 
 
 def from_rule(
-    function: Callable[..., Any],
+    function: Function,
     states: Iterable[State | str] = (),
     *,
     bounds: Mapping[str, tuple[float, float]] | None = None,
-    average: Callable[..., Any] | None = None,
+    average: Function | None = None,
     name: str | None = None,
 ) -> type[Optimizer]:
     """An optimizer class, with both backends and all options, from the update of one parameter.
@@ -58,69 +54,92 @@ def from_rule(
     name = "".join(map(str.title, function.__name__.split("_"))) if name is None else name
     if not isinstance(name, str) or not name.isidentifier():
         raise ValueError(f"name must be an identifier, got {name!r}; pass name=")
-    declared = _states(states)
+    declared = checked_states(states, dir(Optimizer))
     rate, settings = _arguments(function, [state.name for state in declared])
     known = _checks(settings, declared, {} if bounds is None else bounds)
     signature = _signature(rate, settings)
 
-    def __init__(self: Optimizer, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Optimizer, *args: object, **kwargs: object) -> None:
         bound = signature.bind(self, *args, **kwargs)
         bound.apply_defaults()
-        _, params, *_ = bound.args
-        given = {key: bound.arguments[key] for key in ("learning_rate", *known)}
-        Optimizer.__init__(self, params, bound.arguments["options"], **given)
+        Optimizer.configure(self, bound.arguments)
 
+    arguments = {each.name: Argument(known[each.name], each.default) for each in settings}
+    arguments["lr"] = Argument(checks.NON_NEGATIVE, rate.default)
     __init__.__signature__ = signature  # type: ignore[attr-defined]
     members = {
         "__init__": __init__,
         "__doc__": function.__doc__,
         "__module__": function.__module__,
-        "_recipe": Recipe(Rule(function, declared, average), known),
+        "_declaration": Declaration(name, arguments, _as_rule(function, declared, average)),
     }
     return type(name, (Optimizer,), members)
 
 
-def _states(states: Any) -> tuple[State, ...]:
-    if isinstance(states, (str, State)) or not isinstance(states, Iterable):
-        raise TypeError(f"states must be a list of names or of State, got {states!r}")
-    declared = tuple(State(each) if isinstance(each, str) else each for each in states)
-    for state in declared:
-        if not isinstance(state, State):
-            raise TypeError(f"states must hold names or State, got {state!r}")
-        if state.name in _SUPPLIED or sum(each.name == state.name for each in declared) > 1:
-            raise ValueError(f"the state {state.name!r} needs a name of its own")
-        attribute = state.attribute or state.name
-        if hasattr(Optimizer, attribute):
-            raise ValueError(
-                f"every optimizer has an attribute {attribute!r}; give the state another name"
+def _origin(function: Function) -> str:
+    code = getattr(function, "__code__", None)
+    return (
+        f"{function.__name__} ({code.co_filename}, line {code.co_firstlineno})"
+        if code
+        else repr(function)
+    )
+
+
+def _call_by_name(function: Function, F: Functions, s: Scope, **more: Symbol) -> object:
+    """One that takes `**values` gets everything."""
+    values, arguments = {**everything(s), **more}, {}
+    for parameter in list(inspect.signature(function).parameters.values())[1:]:
+        if parameter.kind is parameter.VAR_KEYWORD:
+            arguments.update(values)
+        elif parameter.name in values:
+            arguments[parameter.name] = values[parameter.name]
+        elif parameter.default is parameter.empty:
+            known = ", ".join(values)
+            raise TraceError(
+                f"{_origin(function)} takes {parameter.name!r}, which is none of {known}"
             )
-    return declared
+    return function(F, **arguments)
 
 
-def _arguments(
-    function: Callable[..., Any], states: list[str]
-) -> tuple[Parameter, list[Parameter]]:
+def _as_rule(function: Function, states: tuple[State, ...], average: Function | None) -> Rule:
+    def update(F: Functions, p: Symbol, g: Symbol, s: Scope) -> Symbol:
+        result = _call_by_name(function, F, s, p=p, g=g)
+        weight, *new = result if isinstance(result, (tuple, list)) else (result,)
+        if len(new) != len(states) or not isinstance(weight, (Symbol, int, float)):
+            wanted = ", ".join(["p", *(state.name for state in states)])
+            raise TraceError(f"{_origin(function)} must return ({wanted}), got {result!r}")
+        for state, value in zip(states, new):
+            setattr(s, state.name, value)
+        return Symbol(as_number(weight))
+
+    def evaluated(F: Functions, p: Symbol, s: Scope) -> Symbol:
+        assert average
+        return Symbol(as_number(_call_by_name(average, F, s, p=p)))
+
+    return Rule(update, states, evaluated if average else None)
+
+
+def _arguments(function: Function, states: list[str]) -> tuple[Parameter, list[Parameter]]:
     """The function's `lr`, and its settings."""
-    code = function.__code__
-    where = f"{function.__name__} ({code.co_filename}, line {code.co_firstlineno})"
+    where = _origin(function)
     listed = list(inspect.signature(function).parameters.values())
-    if not listed or listed[0].name in (*_SUPPLIED, *states):
+    if not listed or listed[0].name in (*SUPPLIED, *states):
         raise TypeError(f"{where} must take F as its first argument")
     arguments = {each.name: each for each in listed[1:]}
     for each in arguments.values():
         if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
             raise TypeError(f"{where} gets its arguments by name, so it cannot take {each}")
-        if each.name in _TAKEN:
+        if each.name in RESERVED:
             hint = "the rate is 'lr'" if each.name == "learning_rate" else "choose another name"
             raise ValueError(f"{where} takes {each.name!r}, which every optimizer uses; {hint}")
     if missing := [name for name in ("p", "g", "lr", *states) if name not in arguments]:
         raise TypeError(f"{where} must take {', '.join(map(repr, missing))}")
-    others = [each for name, each in arguments.items() if name not in (*_SUPPLIED, *states)]
+    others = [each for name, each in arguments.items() if name not in (*SUPPLIED, *states)]
     return arguments["lr"], others
 
 
 def _checks(
-    settings: list[Parameter], states: tuple[State, ...], bounds: Any
+    settings: list[Parameter], states: tuple[State, ...], bounds: object
 ) -> dict[str, checks.Check]:
     """A setting is a number, unless its default is a bool or a string."""
     if not isinstance(bounds, Mapping):
@@ -130,10 +149,10 @@ def _checks(
     numeric = []
     for each in settings:
         if isinstance(each.default, (bool, str)):
-            known[each.name] = checks.flag if isinstance(each.default, bool) else _text
+            known[each.name] = checks.like(each.default)
             continue
         number = _range(each.name, bounds.get(each.name), fixed=each.name in starts)
-        known[each.name] = checks.optional(number) if each.default is None else number
+        known[each.name] = checks.like(each.default, number)
         if each.default is not each.empty and each.default is not None:
             # Elsewhere a tuple is a value for each step, which `betas=(0.9, 0.99)` does not mean.
             number.number(f"the default of {each.name}", each.default)
@@ -146,19 +165,13 @@ def _checks(
     return known
 
 
-def _range(name: str, bounds: Any, fixed: bool) -> checks.Range:
+def _range(name: str, bounds: object, fixed: bool) -> checks.Range:
     if bounds is None:
         return checks.Range(includes_low=False, fixed=fixed)
-    is_pair = isinstance(bounds, (tuple, list)) and len(bounds) == 2
-    if not (is_pair and all(isinstance(each, Real) for each in bounds) and bounds[0] < bounds[1]):
+    pair = bounds if isinstance(bounds, (tuple, list)) else ()
+    if not (len(pair) == 2 and all(isinstance(each, Real) for each in pair) and pair[0] < pair[1]):
         raise ValueError(f"the bounds of {name} must be (low, high), got {bounds!r}")
-    return checks.Range(bounds[0], bounds[1], fixed=fixed)
-
-
-def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{name} must be a string, got {value!r}")
-    return value
+    return checks.Range(pair[0], pair[1], fixed=fixed)
 
 
 def _signature(rate: Parameter, settings: list[Parameter]) -> inspect.Signature:

@@ -8,20 +8,23 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import mindspore as ms
 from mindspore import nn
 
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.groups import LR_SCALE, as_dicts
+from ms_optim.arguments import Params
+from ms_optim.language import Settings
+from ms_optim.settings import checks
+from ms_optim.settings.groups import LR_SCALE, as_dicts
 
-Groups = list[dict[str, Any]]
+Groups = list[Settings]
+_Kind = TypeVar("_Kind")
 _NO_DECAY = {"weight_decay": 0.0}
 _SHOWN = 6
 
 
-def group_by_name(params: Any, settings: Mapping[str, Mapping[str, Any]]) -> Groups:
+def group_by_name(params: Params, settings: Mapping[str, Settings]) -> Groups:
     """Give settings to the parameters whose names match.
 
         group_by_name(net.trainable_params(), {"embedding": {"lr": 0.1}, "^head": {"rule": SGD}})
@@ -50,7 +53,7 @@ def group_by_name(params: Any, settings: Mapping[str, Mapping[str, Any]]) -> Gro
     return _split(groups, parameters, lambda each: chosen.get(id(each)), settings)
 
 
-def group_no_decay(params: Any, also: str | Sequence[str] = ()) -> Groups:
+def group_no_decay(params: Params, also: str | Sequence[str] = ()) -> Groups:
     """Exempt biases and the scales of norm layers from weight decay.
 
     Args:
@@ -71,7 +74,7 @@ def group_no_decay(params: Any, also: str | Sequence[str] = ()) -> Groups:
     )
 
 
-def group_by_depth(params: Any, layers: Iterable[str | nn.Cell], decay: float) -> Groups:
+def group_by_depth(params: Params, layers: Iterable[str | nn.Cell], decay: float) -> Groups:
     """Layer-wise rate decay: the further a layer is from the output, the lower its rate.
 
     The last of `layers` gets `decay` times the rate, the one before it `decay ** 2`, and so on.
@@ -85,7 +88,7 @@ def group_by_depth(params: Any, layers: Iterable[str | nn.Cell], decay: float) -
     Raises:
         ValueError: If a layer has none of the parameters, or two layers have the same one.
     """
-    decay = checks.Range(0, 1, includes_low=False, includes_high=True).number("decay", decay)
+    decay = checks.POSITIVE_FRACTION.number("decay", decay)
     if isinstance(layers, str) or not isinstance(layers, Iterable):
         raise TypeError(f"layers must be a list of Cells or patterns, got {layers!r}")
     listed = list(layers)
@@ -104,7 +107,7 @@ def group_by_depth(params: Any, layers: Iterable[str | nn.Cell], decay: float) -
     return _split(groups, parameters, lambda each: depths.get(id(each)), scales)
 
 
-def _parameters_of(name: str, layer: Any, parameters: list[ms.Parameter]) -> list[ms.Parameter]:
+def _parameters_of(name: str, layer: object, parameters: list[ms.Parameter]) -> list[ms.Parameter]:
     if isinstance(layer, str):
         return _matching(checks.patterns(name, layer)[0], parameters)
     if not isinstance(layer, nn.Cell):
@@ -128,20 +131,22 @@ def _matching(pattern: str, parameters: list[ms.Parameter]) -> list[ms.Parameter
 def _split(
     groups: Groups,
     order: list[ms.Parameter],
-    kind_of: Callable[[ms.Parameter], Any],
-    settings: Mapping[Any, Mapping[str, Any]],
+    kind_of: Callable[[ms.Parameter], _Kind | None],
+    settings: Mapping[_Kind, Settings],
 ) -> Groups:
     """Each group, divided by `kind_of`; a part gains the settings that its kind has."""
     parts = []
     for group in groups:
-        kinds: dict[Any, list[ms.Parameter]] = {}
+        kinds: dict[_Kind | None, list[ms.Parameter]] = {}
         for each in group["params"]:
             kinds.setdefault(kind_of(each), []).append(each)
         for kind, members in kinds.items():
-            added = settings.get(kind, {})
+            added = {} if kind is None else settings.get(kind, {})
             part = {**group, **added, "params": members}
             if "lr_scale" in group and "lr_scale" in added:
-                first, second = (LR_SCALE("lr_scale", each["lr_scale"]) for each in (group, added))
+                first, second = (
+                    LR_SCALE.number("lr_scale", each["lr_scale"]) for each in (group, added)
+                )
                 part["lr_scale"] = first * second
             parts.append(part)
     return [*parts, {"order_params": order}]

@@ -1,30 +1,19 @@
 """Lamb and LARS, the optimizers for large batches."""
 
-from __future__ import annotations
-
-import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Annotated
 
-import mindspore as ms
-
+from ms_optim.arguments import Beta, NonNegative, Options, Params, Positive, Unpack
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.recipe import Recipe, Settings, stock_decay_filter
-from ms_optim.engine.state.checkpoint import OPTIMIZER_KEY
-from ms_optim.language.rule import Rule
-from ms_optim.optimizers.adam import ADAM_CHECKS, moment_states
-from ms_optim.rules import layerwise
-
-
-def _lamb_decay_filter(settings: Settings, parameter: ms.Parameter, grouped: bool) -> Settings:
-    excluded = settings["exclude_from_weight_decay"]
-    if excluded is None:
-        return stock_decay_filter(settings, parameter, grouped)
-    is_excluded = any(re.search(pattern, parameter.name) for pattern in excluded)
-    return {"weight_decay": 0.0} if is_excluded else {}
+from ms_optim.language import Described, Functions, Scope, Settings, X, with_settings
+from ms_optim.optimizers import drop_in
+from ms_optim.protocols import Parameter
+from ms_optim.rules.moments import corrected_direction, moment_states, update_moments
+from ms_optim.settings import checks
+from ms_optim.settings.declaration import Declaration, arguments_of
+from ms_optim.state.checkpoint import OPTIMIZER_KEY
 
 
 class Lamb(Optimizer):
@@ -53,71 +42,99 @@ class Lamb(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(layerwise.lamb, moment_states(("moments1", "moments2"), ("lamb_m", "lamb_v"))),
-        {
-            **ADAM_CHECKS,
-            "exclude_from_weight_decay": checks.optional(checks.patterns),
-            "max_trust_ratio": checks.optional(checks.POSITIVE),
-            "eps_in_norm_root": checks.flag,
-        },
-        per_parameter=_lamb_decay_filter,
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any,
-        beta1: Any = 0.9,
-        beta2: Any = 0.999,
-        eps: Any = 1e-6,
-        weight_decay: Any = 0.0,
-        exclude_from_weight_decay: Any = None,
+        params: Params,
+        learning_rate: NonNegative,
+        beta1: Beta = 0.9,
+        beta2: Beta = 0.999,
+        eps: NonNegative = 1e-6,
+        weight_decay: NonNegative = 0.0,
+        exclude_from_weight_decay: Annotated[Iterable[str], checks.patterns] | None = None,
         *,
-        max_trust_ratio: Any = None,
+        max_trust_ratio: Positive | None = None,
         eps_in_norm_root: bool = False,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            beta1=beta1,
-            beta2=beta2,
-            eps=eps,
-            weight_decay=weight_decay,
-            exclude_from_weight_decay=exclude_from_weight_decay,
-            max_trust_ratio=max_trust_ratio,
-            eps_in_norm_root=eps_in_norm_root,
-        )
+        super().configure(locals())
+
+    stock = drop_in.Stock()
+    states = moment_states(("moments1", "moments2"), ("lamb_m", "lamb_v"))
+
+    @staticmethod
+    def settings_for(settings: Settings, parameter: Described) -> Settings:
+        if (excluded := settings["exclude_from_weight_decay"]) is None:
+            return {}
+        is_excluded = any(re.search(pattern, parameter.name) for pattern in excluded)
+        return {"weight_decay": 0.0 if is_excluded else settings["weight_decay"]}
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        update_moments(g, s)
+        update = measured = corrected_direction(F, s.m, s.v, s) + s.weight_decay * p
+        if s.eps_in_norm_root:
+            root = F.sqrt(1 / (1 - s.beta2**s.t) * s.v + s.eps)
+            measured = 1 / (1 - s.beta1**s.t) * s.m / root + s.weight_decay * p
+        weight_norm, update_norm = F.norm(p), F.norm(measured)
+        trust = F.where((weight_norm > 0) & (update_norm > 0), weight_norm / update_norm, 1)
+        if s.max_trust_ratio is not None:
+            trust = F.minimum(trust, s.max_trust_ratio)
+        return p - s.lr * trust * update
 
 
-def _is_neither_bias_nor_layer_norm(parameter: ms.Parameter) -> bool:
+def _is_neither_bias_nor_layer_norm(parameter: Parameter) -> bool:
     return "LayerNorm" not in parameter.name and "bias" not in parameter.name
 
 
-def _lars_recipe(inner: Recipe, applies_to: Callable[[ms.Parameter], bool]) -> Recipe:
-    scaled = functools.cache(layerwise.lars)
+def _scaled_by_layer(inner: Declaration, applies_to: Callable[..., bool]) -> Declaration:
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        if not s.is_scaled_by_layer:
+            return inner.rule.update(F, p, g, s)
+        weight_norm, gradient_norm = F.norm(p), F.norm(g)
+        ratio = (
+            s.coefficient * weight_norm / (gradient_norm + s.weight_decay * weight_norm + s.epsilon)
+        )
+        if s.use_clip:
+            ratio = F.where(ratio < s.lr, ratio / s.lr, 1)
+        trust = F.where((weight_norm > 0) & (gradient_norm > 0), ratio, 1)
+        g = trust * (g + s.weight_decay * p)
+        return inner.rule.update(F, p, g, with_settings(s, weight_decay=0.0))
 
-    def rule(settings: Settings, parameter: ms.Parameter) -> Rule:
-        plain = inner.rule_for(settings, parameter)
-        return scaled(plain) if applies_to(parameter) else plain
-
-    def per_parameter(settings: Settings, parameter: ms.Parameter, grouped: bool) -> Settings:
-        own = inner.per_parameter(settings, parameter, grouped) if inner.per_parameter else {}
-        return own if applies_to(parameter) else {**own, "weight_decay": 0.0}
+    def settings_for(settings: Settings, parameter: Described) -> Settings:
+        applies = bool(applies_to(parameter))
+        own = {**inner.settings_for(settings, parameter), "is_scaled_by_layer": applies}
+        return own if applies else {**own, "weight_decay": 0.0}
 
     return replace(
         inner,
-        rule=rule,
-        per_parameter=per_parameter,
-        checks={
-            **inner.checks,
-            "epsilon": checks.NON_NEGATIVE,
-            "coefficient": checks.POSITIVE,
-            "use_clip": checks.flag,
+        arguments={
+            **inner.arguments,
+            **arguments_of(LARS.__init__, {"self", "optimizer", "lars_filter"}),
         },
+        rule=replace(inner.rule, update=rule),
+        stock=replace(inner.stock, derived=()),
+        settings_for=settings_for,
     )
+
+
+def _as_built(optimizer: Optimizer) -> tuple[list[object], Settings]:
+    """`params` and keyword arguments that would build it again."""
+    request = optimizer._request
+    arguments = {
+        name: request.defaults.get(name, value) for name, value in optimizer.init_args.items()
+    }
+    arguments["learning_rate"] = request.defaults["lr"]
+    if len(request.groups) == 1 and not optimizer.is_group:
+        return list(optimizer.parameters), arguments
+    groups = [
+        {
+            "params": group.parameters,
+            "rule": group.rule_class,
+            **{name: group.settings[name] for name in group.own},
+        }
+        for group in request.groups
+    ]
+    return [*groups, {"order_params": optimizer.parameters}], arguments
 
 
 class LARS(Optimizer):
@@ -142,19 +159,20 @@ class LARS(Optimizer):
     def __init__(
         self,
         optimizer: Optimizer,
-        epsilon: Any = 1e-5,
-        coefficient: Any = 1e-3,
+        epsilon: NonNegative = 1e-5,
+        coefficient: Positive = 1e-3,
         use_clip: bool = False,
-        lars_filter: Callable[[ms.Parameter], bool] = _is_neither_bias_nor_layer_norm,
-        **options: Any,
+        lars_filter: Callable[[Parameter], bool] = _is_neither_bias_nor_layer_norm,
+        **options: object,
     ) -> None:
         if not isinstance(optimizer, Optimizer) or isinstance(optimizer, LARS):
             raise TypeError(
                 "optimizer must be another of ms_optim's, such as ms_optim.Momentum, "
                 f"got {type(optimizer).__module__}.{type(optimizer).__name__}"
             )
-        if "weight_decay" not in optimizer._recipe.checks or {"epsilon", "coefficient"} & set(
-            optimizer._recipe.checks
+        inner = optimizer._declaration
+        if "weight_decay" not in inner.arguments or {"epsilon", "coefficient"} & set(
+            inner.arguments
         ):
             raise TypeError(
                 f"LARS cannot wrap {type(optimizer).__name__}: it needs an optimizer "
@@ -162,15 +180,10 @@ class LARS(Optimizer):
             )
         if not callable(lars_filter):
             raise TypeError(f"lars_filter must be a function of a parameter, got {lars_filter!r}")
-        object.__setattr__(self, "_recipe", _lars_recipe(optimizer._recipe, lars_filter))
-        params, arguments = optimizer._as_built()
-        super().__init__(
-            params,
-            {**arguments, **options},
-            epsilon=epsilon,
-            coefficient=coefficient,
-            use_clip=use_clip,
-        )
+        declaration = replace(_scaled_by_layer(inner, lars_filter), name=type(self).__name__)
+        object.__setattr__(self, "_declaration", declaration)
+        params, arguments = _as_built(optimizer)
+        super().configure({**locals(), "options": {**arguments, **options}})
         state = optimizer.state_dict()
         del state[OPTIMIZER_KEY]
         self.load_state_dict(state, strict=False)

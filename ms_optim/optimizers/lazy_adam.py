@@ -1,7 +1,5 @@
 """LazyAdam."""
 
-from __future__ import annotations
-
 from ms_optim.optimizers.adam import Adam
 from ms_optim.sparse.optimizer import RowUpdates
 
@@ -29,5 +27,5 @@ class LazyAdam(RowUpdates, Adam):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Adam._recipe  # Named here, so that checkpoints say LazyAdam.
+    rule = staticmethod(Adam.rule)  # Declared here, so that checkpoints say LazyAdam.
     _rows_share_t = True

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import mindspore as ms
 import numpy as np
 from mindspore import nn
 
 from ms_optim.backends import memory, transfer
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.groups import as_list, refuse_repeats
-from ms_optim.engine.state.checkpoint import StateError, require_match
+from ms_optim.protocols import Parameter
 from ms_optim.rules.lbfgs import Limits, Memory, minimize
+from ms_optim.settings import checks
+from ms_optim.settings.groups import as_list, refuse_repeats
+from ms_optim.state.checkpoint import StateError, require_match
 
-_NUMBER = checks.Range(0, fixed=True)
+_NUMBER = checks.NON_NEGATIVE
 _COUNT = checks.integer(at_least=1)
 
 
@@ -46,7 +46,7 @@ class LBFGS(nn.Optimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: Iterable[Parameter],
         learning_rate: float = 1.0,
         max_iter: int = 20,
         max_eval: int | None = None,
@@ -58,15 +58,15 @@ class LBFGS(nn.Optimizer):
         limits = Limits(
             _COUNT("max_iter", max_iter),
             max_iter * 5 // 4 if max_eval is None else _COUNT("max_eval", max_eval),
-            _NUMBER("tolerance_grad", tolerance_grad),
-            _NUMBER("tolerance_change", tolerance_change),
+            _NUMBER.number("tolerance_grad", tolerance_grad),
+            _NUMBER.number("tolerance_change", tolerance_change),
             _COUNT("history_size", history_size),
             checks.one_of(None, "strong_wolfe")("line_search_fn", line_search_fn),
         )
-        super().__init__(_NUMBER("learning_rate", learning_rate), _parameters(params))
+        super().__init__(_NUMBER.number("learning_rate", learning_rate), _parameters(params))
         self.__dict__.update(_limits=limits, _memory=Memory())
 
-    def construct(self, gradients: Any) -> None:
+    def construct(self, gradients: object) -> None:
         raise TypeError("LBFGS evaluates the loss itself: call step(closure), outside any graph")
 
     def step(self, closure: Callable[[], tuple[ms.Tensor, Sequence[ms.Tensor | None]]]) -> float:
@@ -99,13 +99,13 @@ class LBFGS(nn.Optimizer):
             if each.requires_grad:
                 transfer.write(each, part.astype(memory.DTYPE_NAMES[each.dtype]))
 
-    def _read(self, result: Any) -> tuple[float, np.ndarray]:
-        is_pair = isinstance(result, (tuple, list)) and len(result) == 2
-        if not is_pair or not isinstance(result[1], (tuple, list)):
+    def _read(self, result: object) -> tuple[float, np.ndarray]:
+        pair = result if isinstance(result, (tuple, list)) else ()
+        if len(pair) != 2 or not isinstance(pair[1], (tuple, list)):
             raise TypeError(
                 f"closure must return (loss, gradients), as ms.value_and_grad does, got {result!r}"
             )
-        loss, gradients = result
+        loss, gradients = pair
         if isinstance(loss, (tuple, list)) or memory.to_numpy(loss).size != 1:
             raise ValueError(f"the loss must be one number, got {loss!r}")
         if len(gradients) != len(self.parameters):
@@ -121,7 +121,7 @@ class LBFGS(nn.Optimizer):
             parts.append(_flat(gradient) if is_moving else np.zeros(each.size))
         return float(_flat(loss)[0]), np.concatenate(parts)
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, ms.Parameter]:
+    def state_dict(self, *args: object, **kwargs: object) -> dict[str, ms.Parameter]:
         """A copy of the history, the rate and the count. `ms.save_checkpoint` takes it."""
         if args or kwargs:  # An enclosing Cell is collecting its own.
             return super().state_dict(*args, **kwargs)
@@ -132,7 +132,7 @@ class LBFGS(nn.Optimizer):
         return {key: memory.parameter_over(np.array(array), key) for key, array in arrays.items()}
 
     def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True
+        self, state_dict: Mapping[str, object], strict: bool = True
     ) -> tuple[list[str], list[str]]:
         """Load `state_dict()`'s result, all or nothing. Returns the missing and surplus keys."""
         if not isinstance(state_dict, Mapping):
@@ -160,11 +160,11 @@ class LBFGS(nn.Optimizer):
         return missing, surplus
 
 
-def _flat(tensor: Any) -> np.ndarray:
+def _flat(tensor: object) -> np.ndarray:
     return memory.to_numpy(tensor).astype(np.float64).reshape(-1)
 
 
-def _parameters(params: Any) -> list[ms.Parameter]:
+def _parameters(params: object) -> list[ms.Parameter]:
     listed = as_list("params", params)
     for each in listed:
         if not isinstance(each, ms.Parameter):

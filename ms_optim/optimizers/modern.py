@@ -1,15 +1,16 @@
 """AdaBelief, ADOPT, Adan and AdEMAMix."""
 
-from __future__ import annotations
-
-from typing import Any
-
+from ms_optim.arguments import Beta, NonNegative, Options, Params, Positive, Unpack
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.recipe import Recipe
-from ms_optim.language.rule import Rule, State
-from ms_optim.optimizers.adam import ADAM_CHECKS, ADAMW_MOMENTS, moment_states
-from ms_optim.rules import adam_family
+from ms_optim.language import Functions, Scope, State, X, with_settings
+from ms_optim.rules.decay import decayed
+from ms_optim.rules.moments import (
+    average,
+    corrected_direction,
+    moment_states,
+    rectified_direction,
+    update_moments,
+)
 
 
 class AdaBelief(Optimizer):
@@ -34,34 +35,29 @@ class AdaBelief(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(adam_family.adabelief, moment_states(("exp_avg", "exp_avg_var"))),
-        {**ADAM_CHECKS, "decoupled_weight_decay": checks.flag, "rectify": checks.flag},
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1e-3,
-        beta1: Any = 0.9,
-        beta2: Any = 0.999,
-        eps: Any = 1e-16,
-        weight_decay: Any = 0.0,
+        params: Params,
+        learning_rate: NonNegative = 1e-3,
+        beta1: Beta = 0.9,
+        beta2: Beta = 0.999,
+        eps: NonNegative = 1e-16,
+        weight_decay: NonNegative = 0.0,
         decoupled_weight_decay: bool = True,
         rectify: bool = False,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            beta1=beta1,
-            beta2=beta2,
-            eps=eps,
-            weight_decay=weight_decay,
-            decoupled_weight_decay=decoupled_weight_decay,
-            rectify=rectify,
-        )
+        super().configure(locals())
+
+    states = moment_states(("exp_avg", "exp_avg_var"))
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        p, g = decayed(p, g, s)
+        s.m = average(s.m, g, s.beta1)
+        s.v = average(s.v, (g - s.m) ** 2, s.beta2) + s.eps
+        direction = rectified_direction if s.rectify else corrected_direction
+        return p - s.lr * direction(F, s.m, s.v, s)
 
 
 class ADOPT(Optimizer):
@@ -88,39 +84,34 @@ class ADOPT(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(adam_family.adopt, ADAMW_MOMENTS),
-        {
-            **ADAM_CHECKS,
-            "eps": checks.POSITIVE,
-            "decoupled_weight_decay": checks.flag,
-            "clip_power": checks.optional(checks.NON_NEGATIVE),
-        },
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1e-3,
-        beta1: Any = 0.9,
-        beta2: Any = 0.9999,
-        eps: Any = 1e-6,
-        weight_decay: Any = 0.0,
+        params: Params,
+        learning_rate: NonNegative = 1e-3,
+        beta1: Beta = 0.9,
+        beta2: Beta = 0.9999,
+        eps: Positive = 1e-6,
+        weight_decay: NonNegative = 0.0,
         decoupled_weight_decay: bool = False,
-        clip_power: Any = 0.25,
-        **options: Any,
+        clip_power: NonNegative | None = 0.25,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            beta1=beta1,
-            beta2=beta2,
-            eps=eps,
-            weight_decay=weight_decay,
-            decoupled_weight_decay=decoupled_weight_decay,
-            clip_power=clip_power,
-        )
+        super().configure(locals())
+
+    states = moment_states()
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        is_first = s.t == 1
+        s = with_settings(s, lr=F.where(is_first, 0, s.lr))
+        p, g = decayed(p, g, s)
+        normalized = g / F.maximum(F.sqrt(s.v), s.eps)
+        if s.clip_power is not None:
+            limit = (s.t - 1) ** s.clip_power
+            normalized = F.clip(normalized, -limit, limit)
+        s.m = F.where(is_first, s.m, average(s.m, normalized, s.beta1))
+        s.v = average(s.v, g * g, F.where(is_first, 0, s.beta2))
+        return p - s.lr * s.m
 
 
 class Adan(Optimizer):
@@ -148,34 +139,33 @@ class Adan(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(adam_family.adan, (*ADAMW_MOMENTS, State("exp_avg_diff"), State("previous_grad"))),
-        {**ADAM_CHECKS, "beta3": checks.BETA, "no_prox": checks.flag},
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1e-3,
-        beta1: Any = 0.98,
-        beta2: Any = 0.92,
-        beta3: Any = 0.99,
-        eps: Any = 1e-8,
-        weight_decay: Any = 0.0,
+        params: Params,
+        learning_rate: NonNegative = 1e-3,
+        beta1: Beta = 0.98,
+        beta2: Beta = 0.92,
+        beta3: Beta = 0.99,
+        eps: NonNegative = 1e-8,
+        weight_decay: NonNegative = 0.0,
         no_prox: bool = False,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            beta1=beta1,
-            beta2=beta2,
-            beta3=beta3,
-            eps=eps,
-            weight_decay=weight_decay,
-            no_prox=no_prox,
-        )
+        super().configure(locals())
+
+    states = (*moment_states(), State("exp_avg_diff"), State("previous_grad"))
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        change = F.where(s.t == 1, 0, g - s.previous_grad)
+        s.m, s.previous_grad = average(s.m, g, s.beta1), g
+        s.exp_avg_diff = d = average(s.exp_avg_diff, change, s.beta2)
+        s.v = average(s.v, (g + s.beta2 * change) ** 2, s.beta3)
+        ahead = 1 / (1 - s.beta1**s.t) * s.m + s.beta2 / (1 - s.beta2**s.t) * d
+        root = F.sqrt(1 - s.beta3**s.t)
+        kept = 1 - s.lr * s.weight_decay if s.no_prox else 1 / (1 + s.lr * s.weight_decay)
+        rate = s.lr if s.no_prox else s.lr * kept
+        return p * kept - rate * root * ahead / (F.sqrt(s.v) + s.eps * root)
 
 
 class AdEMAMix(Optimizer):
@@ -203,38 +193,31 @@ class AdEMAMix(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(adam_family.ademamix, (*ADAMW_MOMENTS, State("exp_avg_slow"))),
-        {
-            **ADAM_CHECKS,
-            "beta3": checks.BETA,
-            "alpha": checks.NON_NEGATIVE,
-            "slow_warmup_steps": checks.integer(at_least=0),
-        },
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1e-3,
-        beta1: Any = 0.9,
-        beta2: Any = 0.999,
-        beta3: Any = 0.9999,
-        alpha: Any = 5.0,
-        eps: Any = 1e-8,
-        weight_decay: Any = 0.0,
+        params: Params,
+        learning_rate: NonNegative = 1e-3,
+        beta1: Beta = 0.9,
+        beta2: Beta = 0.999,
+        beta3: Beta = 0.9999,
+        alpha: NonNegative = 5.0,
+        eps: NonNegative = 1e-8,
+        weight_decay: NonNegative = 0.0,
         slow_warmup_steps: int = 0,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            beta1=beta1,
-            beta2=beta2,
-            beta3=beta3,
-            alpha=alpha,
-            eps=eps,
-            weight_decay=weight_decay,
-            slow_warmup_steps=slow_warmup_steps,
-        )
+        super().configure(locals())
+
+    states = (*moment_states(), State("exp_avg_slow"))
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        alpha, beta3 = s.alpha, s.beta3
+        if s.slow_warmup_steps:
+            done = F.minimum(s.t / s.slow_warmup_steps, 1)
+            alpha = done * alpha
+            beta3 = F.exp(1 / average(1 / F.log(beta3), 1 / F.log(s.beta1), done))
+        update_moments(g, s)
+        s.exp_avg_slow = average(s.exp_avg_slow, g, beta3)
+        mixed = s.m + alpha * (1 - s.beta1**s.t) * s.exp_avg_slow  # Only `m` is to be corrected.
+        return p * (1 - s.lr * s.weight_decay) - s.lr * corrected_direction(F, mixed, s.v, s)

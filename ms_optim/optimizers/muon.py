@@ -1,43 +1,27 @@
 """Muon."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Literal
 
-import mindspore as ms
+from mindspore import Tensor
 
+from ms_optim.arguments import Beta, NonNegative, Options, Params, Positive, Unpack
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.recipe import Recipe, Settings
-from ms_optim.language.rule import Rule, State
-from ms_optim.optimizers.adam import ADAM_CHECKS, ADAMW_MOMENTS
-from ms_optim.rules import adam, muon
-from ms_optim.rules.modifiers import with_arguments
-from ms_optim.rules.stacks import is_matrix, matrix_shape
+from ms_optim.language import Described, Functions, Scope, Settings, State, X, with_settings
+from ms_optim.optimizers.adam import AdamW
+from ms_optim.rules.moments import average, moment_states
+from ms_optim.rules.stacks import as_matrices, gram, is_matrix, matrix_shape, plus_identity, product
+from ms_optim.settings import checks
 
-_MUON = Rule(muon.muon, (State("momentum_buffer"),))
-_ADAMW = with_arguments(
-    Rule(adam.adamw, ADAMW_MOMENTS),
-    lambda F, adamw_eps: {"eps": adamw_eps},
-)
-_MOST_STEPS = 99  # Each is written out in the graph.
+Coefficients = tuple[float, float, float]
+_Steps = Annotated[int, checks.integer(at_least=1, at_most=99)]  # Each is written out in the graph.
+_Coefficients = Annotated[Sequence[float], checks.numbers(*[checks.FINITE] * 3)]
 
-
-def _shape_factor(settings: Settings, parameter: ms.Parameter, grouped: bool) -> Settings:
-    if not is_matrix(parameter.shape):
-        return {}
-    rows, columns = matrix_shape(parameter.shape)
-    if settings["adjust_lr_fn"] == "match_rms_adamw":
-        return {"shape_factor": 0.2 * math.sqrt(max(rows, columns))}
-    return {"shape_factor": math.sqrt(max(1, rows / columns))}
-
-
-def _steps(name: str, value: Any) -> int:
-    if checks.integer(at_least=1)(name, value) > _MOST_STEPS:
-        raise ValueError(f"{name} must be at most {_MOST_STEPS}, got {value!r}")
-    return int(value)
+# Steps between two Gram matrices of the iterate itself. Rounding can leave a Gram matrix with a
+# negative eigenvalue, which each step multiplies by about 12; five steps keep it harmless.
+_LONGEST_RUN = 5
 
 
 class Muon(Optimizer):
@@ -74,49 +58,82 @@ class Muon(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        lambda _, parameter: _MUON if is_matrix(parameter.shape) else _ADAMW,
-        {
-            **ADAM_CHECKS,
-            "momentum": checks.BETA,
-            "nesterov": checks.flag,
-            "ns_coefficients": checks.numbers(*[checks.FINITE] * 3),
-            "eps": checks.POSITIVE,
-            "ns_steps": _steps,
-            "adjust_lr_fn": checks.one_of(None, "original", "match_rms_adamw"),
-            "adamw_eps": checks.NON_NEGATIVE,
-        },
-        per_parameter=_shape_factor,
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1e-3,
-        weight_decay: Any = 0.1,
-        momentum: Any = 0.95,
+        params: Params,
+        learning_rate: NonNegative = 1e-3,
+        weight_decay: NonNegative = 0.1,
+        momentum: Beta = 0.95,
         nesterov: bool = True,
-        ns_coefficients: Sequence[float] = (3.4445, -4.775, 2.0315),
-        eps: Any = 1e-7,
-        ns_steps: int = 5,
-        adjust_lr_fn: str | None = None,
-        beta1: Any = 0.9,
-        beta2: Any = 0.999,
-        adamw_eps: Any = 1e-8,
-        **options: Any,
+        ns_coefficients: _Coefficients = (3.4445, -4.775, 2.0315),
+        eps: Positive = 1e-7,
+        ns_steps: _Steps = 5,
+        adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+        beta1: Beta = 0.9,
+        beta2: Beta = 0.999,
+        adamw_eps: NonNegative = 1e-8,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            nesterov=nesterov,
-            ns_coefficients=ns_coefficients,
-            eps=eps,
-            ns_steps=ns_steps,
-            adjust_lr_fn=adjust_lr_fn,
-            beta1=beta1,
-            beta2=beta2,
-            adamw_eps=adamw_eps,
-        )
+        super().configure(locals())
+
+    states = (
+        State("momentum_buffer", when=lambda settings: not settings["is_vector"]),
+        *(replace(each, when="is_vector") for each in moment_states()),
+    )
+
+    @staticmethod
+    def settings_for(settings: Settings, parameter: Described) -> Settings:
+        if not is_matrix(parameter.shape):
+            return {"is_vector": True}
+        rows, columns = matrix_shape(parameter.shape)
+        if settings["adjust_lr_fn"] == "match_rms_adamw":
+            return {"is_vector": False, "shape_factor": 0.2 * math.sqrt(max(rows, columns))}
+        return {"is_vector": False, "shape_factor": math.sqrt(max(1, rows / columns))}
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        if s.is_vector:
+            return AdamW.rule(F, p, g, with_settings(s, eps=s.adamw_eps, amsgrad=False))
+        s.momentum_buffer = m = average(s.momentum_buffer, g, s.momentum)
+        direction = average(m, g, s.momentum) if s.nesterov else m
+        unit, coefficients = _monic(s.ns_coefficients)
+        direction = direction * (unit / F.maximum(F.norm(direction), s.eps))
+        direction = F.matrix(newton_schulz, direction, settings=(coefficients, s.ns_steps))
+        return p * (1 - s.lr * s.weight_decay) - s.lr * s.shape_factor / unit * direction
+
+
+def _monic(coefficients: Coefficients) -> tuple[float, Coefficients]:
+    """A factor for `x`, with which the same iteration has `c = 1` and so one operation fewer."""
+    a, b, c = coefficients
+    return (c**0.25, (a, b / c**0.5, 1.0)) if c > 0 else (1.0, coefficients)
+
+
+def newton_schulz(stack: Tensor, coefficients: Coefficients, steps: int) -> Tensor:
+    """`x = (a + b A + c A^2) x`, `steps` times, where `A` is `x x^T` on the smaller side.
+
+    A step costs two products of `x`'s size and one of `A`'s, or four of `A`'s size if it is taken
+    on `A` alone. The second way is cheaper once one side is 1.5 times the other.
+    """
+    x = as_matrices(stack)
+    axis = 1 if x.shape[1] <= x.shape[2] else 2
+    run = _LONGEST_RUN if 2 * x.shape[3 - axis] > 3 * x.shape[axis] else 1
+    for done in range(0, steps, run):
+        factor = _factor_of_steps(gram(x, axis), coefficients, min(run, steps - done))
+        x = product(factor, x) if axis == 1 else product(x, factor)
+    return x.reshape(stack.shape)
+
+
+def _factor_of_steps(square: Tensor, coefficients: Coefficients, steps: int) -> Tensor:
+    """What `steps` steps multiply `x` by, given its Gram matrix. All these matrices commute."""
+    factor = _polynomial(square, coefficients)
+    total = factor
+    for _ in range(steps - 1):
+        square = product(product(factor, square), factor)
+        factor = _polynomial(square, coefficients)
+        total = product(total, factor)
+    return total
+
+
+def _polynomial(square: Tensor, coefficients: Coefficients) -> Tensor:
+    a, b, c = coefficients
+    return plus_identity(product(square, plus_identity(square if c == 1 else square * c, b)), a)

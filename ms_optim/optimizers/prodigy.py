@@ -1,26 +1,22 @@
 """Prodigy."""
 
-from __future__ import annotations
-
 import math
-from typing import Any
+from typing import Annotated
 
-from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.recipe import Recipe
-from ms_optim.language.rule import Rule, State
-from ms_optim.optimizers.adam import ADAM_CHECKS, ADAMW_MOMENTS
-from ms_optim.rules import prodigy
-
-_STATES = (
-    *ADAMW_MOMENTS,
-    # Its L1 norm sets the rate, and the noise of rounding would only ever add to that.
-    State("s", compress="never"),
-    State("p0", compress="never"),
-    State("d", init="d0", per="step"),
-    State("d_max", init="d0", per="step"),
-    State("d_numerator", per="step"),
+from ms_optim.arguments import (
+    Beta,
+    NonNegative,
+    Options,
+    Params,
+    Positive,
+    Range,
+    Scheduled,
+    Unpack,
 )
+from ms_optim.engine.optimizer import Optimizer
+from ms_optim.language import Functions, Scope, State, X, with_settings
+from ms_optim.rules.decay import decayed
+from ms_optim.rules.moments import moment_states, update_moments
 
 
 class Prodigy(Optimizer):
@@ -53,51 +49,53 @@ class Prodigy(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(prodigy.prodigy, _STATES),
-        {
-            **ADAM_CHECKS,
-            "eps": checks.POSITIVE,
-            "beta3": checks.optional(checks.BETA),
-            "d0": checks.Range(0, includes_low=False, fixed=True),
-            "d_coef": checks.POSITIVE,
-            "growth_rate": checks.Range(1, includes_high=True),
-            **dict.fromkeys(
-                ("decoupled_weight_decay", "use_bias_correction", "safeguard_warmup"), checks.flag
-            ),
-        },
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1.0,
-        beta1: Any = 0.9,
-        beta2: Any = 0.999,
-        beta3: Any = None,
-        eps: Any = 1e-8,
-        weight_decay: Any = 0.0,
+        params: Params,
+        learning_rate: NonNegative = 1.0,
+        beta1: Beta = 0.9,
+        beta2: Beta = 0.999,
+        beta3: Beta | None = None,
+        eps: Positive = 1e-8,
+        weight_decay: NonNegative = 0.0,
         decoupled_weight_decay: bool = True,
         use_bias_correction: bool = False,
         safeguard_warmup: bool = False,
-        d0: float = 1e-6,
-        d_coef: Any = 1.0,
-        growth_rate: Any = math.inf,
-        **options: Any,
+        d0: Annotated[float, Range(0, includes_low=False, fixed=True)] = 1e-6,
+        d_coef: Positive = 1.0,
+        growth_rate: Annotated[Scheduled, Range(1, includes_high=True)] = math.inf,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            beta1=beta1,
-            beta2=beta2,
-            beta3=beta3,
-            eps=eps,
-            weight_decay=weight_decay,
-            decoupled_weight_decay=decoupled_weight_decay,
-            use_bias_correction=use_bias_correction,
-            safeguard_warmup=safeguard_warmup,
-            d0=d0,
-            d_coef=d_coef,
-            growth_rate=growth_rate,
-        )
+        super().configure(locals())
+
+    states = (
+        *moment_states(),
+        # Its L1 norm sets the rate, and the noise of rounding would only ever add to that.
+        State("s", compress="never"),
+        State("p0", compress="never"),
+        State("d", init="d0", per="step"),
+        State("d_max", init="d0", per="step"),
+        State("d_numerator", per="step"),
+    )
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        # The weights use the `d` from before this step, as in the paper, so one pass does it all.
+        d, beta3 = s.d, F.sqrt(s.beta2) if s.beta3 is None else s.beta3
+        rate = d * s.lr
+        if s.use_bias_correction:
+            rate = rate * (F.sqrt(1 - s.beta2**s.t) / (1 - s.beta1**s.t))
+        kept, g = decayed(p, g, with_settings(s, lr=rate))
+        update_moments(d * g, s)
+
+        s.p0 = F.where(s.t == 1, p, s.p0)
+        weight = d / s.d0  # Dividing both sums by d0 keeps `s` clear of underflow.
+        s.s = beta3 * s.s + weight * (d if s.safeguard_warmup else rate) * g
+        s.d_numerator = beta3 * s.d_numerator + F.total(weight * rate * F.dot(g, s.p0 - p))
+        denominator = F.total(F.sum(abs(s.s)))
+        estimate = F.where(denominator > 0, s.d_coef * s.d_numerator / denominator, 0)
+        s.d_max = F.maximum(s.d_max, estimate)
+        s.d = F.where(
+            d <= s.d0, s.d_max, F.minimum(s.d_max, d * s.growth_rate)
+        )  # The first is free.
+        return kept - rate * s.m / (F.sqrt(s.v) + d * s.eps)

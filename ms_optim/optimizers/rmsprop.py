@@ -1,32 +1,17 @@
 """RMSProp."""
 
-from __future__ import annotations
+from dataclasses import replace
+from typing import Annotated
 
-from typing import Any
-
-import mindspore as ms
-
+from ms_optim.arguments import Fraction, NonNegative, Params, Positive, Unpack
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.recipe import Recipe, Settings, stock_decay_filter
-from ms_optim.language.rule import Rule, State
-from ms_optim.optimizers.adam import NO_LOCKING
-from ms_optim.rules.rmsprop import rmsprop
+from ms_optim.language import Described, Functions, Scope, Settings, State, X
+from ms_optim.optimizers import drop_in
+from ms_optim.rules.moments import average
+from ms_optim.settings import checks
 
 _FIRST_MEAN_SQUARE = {"mindspore": 1.0, "torch": 0.0, "tf1": 1.0, "tf2": 0.0}
-
-
-def _rule(settings: Settings, parameter: ms.Parameter) -> Rule:
-    centered = settings["centered"]
-    mean_square = State(
-        "mean_square",
-        init=_FIRST_MEAN_SQUARE[settings["convention"]],
-        attribute="ms",
-        # A variance is a small difference of the two means, which rounding would swamp.
-        compress="unsafe" if centered else "nonnegative",
-    )
-    center = [State("mean_grad", attribute="mg", compress="unsafe")] if centered else []
-    return Rule(rmsprop, (mean_square, State("moment"), *center))
+_MEAN_SQUARE = State("mean_square", init="first_mean_square", attribute="ms")
 
 
 class RMSProp(Optimizer):
@@ -62,45 +47,50 @@ class RMSProp(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        _rule,
-        {
-            "decay": checks.FRACTION,
-            "momentum": checks.NON_NEGATIVE,
-            "epsilon": checks.POSITIVE,
-            "weight_decay": checks.NON_NEGATIVE,
-            "centered": checks.flag,
-            "use_locking": NO_LOCKING,
-            "convention": checks.one_of(*_FIRST_MEAN_SQUARE),
-        },
-        per_parameter=stock_decay_filter,
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 0.1,
-        decay: Any = 0.9,
-        momentum: Any = 0.0,
-        epsilon: Any = 1e-10,
-        use_locking: bool = False,
+        params: Params,
+        learning_rate: NonNegative = 0.1,
+        decay: Fraction = 0.9,
+        momentum: NonNegative = 0.0,
+        epsilon: Positive = 1e-10,
+        use_locking: drop_in.NoLocking = False,
         centered: bool = False,
-        loss_scale: Any = 1.0,
-        weight_decay: Any = 0.0,
+        loss_scale: drop_in.LossScale = 1.0,
+        weight_decay: NonNegative = 0.0,
         *,
-        convention: str = "mindspore",
-        **options: Any,
+        convention: Annotated[str, checks.one_of(*_FIRST_MEAN_SQUARE)] = "mindspore",
+        **options: Unpack[drop_in.Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            decay=decay,
-            momentum=momentum,
-            epsilon=epsilon,
-            use_locking=use_locking,
-            centered=centered,
-            loss_scale=loss_scale,
-            weight_decay=weight_decay,
-            convention=convention,
-        )
+        super().configure(locals())
+
+    stock = drop_in.Stock()
+    states = (
+        replace(
+            _MEAN_SQUARE, compress="nonnegative", when=lambda settings: not settings["centered"]
+        ),
+        # A variance is a small difference of the two means, which rounding would swamp.
+        replace(_MEAN_SQUARE, compress="unsafe", when="centered"),
+        State("moment"),
+        State("mean_grad", attribute="mg", compress="unsafe", when="centered"),
+    )
+
+    @staticmethod
+    def settings_for(settings: Settings, parameter: Described) -> Settings:
+        return {"first_mean_square": _FIRST_MEAN_SQUARE[settings["convention"]]}
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        g = g + s.weight_decay * p
+        s.mean_square = spread = average(s.mean_square, g * g, s.decay)
+        if s.centered:
+            s.mean_grad = average(s.mean_grad, g, s.decay)
+            # Rounding can take the variance of a steady gradient below zero.
+            spread = F.maximum(spread - s.mean_grad**2, 0)
+        inside, outside = F.sqrt(spread + s.epsilon), F.sqrt(spread) + s.epsilon
+        if s.convention == "torch":
+            s.moment = s.momentum * s.moment + g / outside
+            return p - s.lr * s.moment
+        root = F.where(s.momentum > 0, inside, outside) if s.convention == "tf2" else inside
+        s.moment = s.momentum * s.moment + s.lr * g / root
+        return p - s.moment

@@ -1,27 +1,41 @@
-"""ScheduleFreeSGD and ScheduleFreeAdamW."""
+"""ScheduleFreeSGD and ScheduleFreeAdamW.
 
-from __future__ import annotations
+The base optimizer moves `z`, `x` is a weighted average of all `z` so far, and gradients are taken
+at `(1 - beta) * z + beta * x`. The network holds that point, so `x` needs no memory.
+"""
 
-from typing import Any
+from dataclasses import replace
+from typing import Annotated
 
+from ms_optim.arguments import Beta, NonNegative, Options, Params, Unpack
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.recipe import Recipe
-from ms_optim.language.rule import Rule, State
-from ms_optim.optimizers.adam import ADAM_CHECKS, ADAMW_MOMENTS
-from ms_optim.rules import schedule_free
+from ms_optim.language import Functions, Scope, State, X
+from ms_optim.rules.moments import average, moment_states
+from ms_optim.settings import checks
 
 _STATES = (
     State("z", compress="never"),
     State("weight_sum", per="tensor"),
     State("lr_max", per="tensor"),
 )
-_CHECKS: dict[str, checks.Check] = {
-    "warmup_steps": checks.integer(at_least=0),
-    **dict.fromkeys(("weight_decay", "r", "weight_lr_power"), checks.NON_NEGATIVE),
-}
 # The average is recovered by dividing by this, so it can be neither 0 nor a schedule.
-_INTERPOLATION = checks.Range(0, 1, includes_low=False, includes_high=True, fixed=True)
+_Share = Annotated[float, replace(checks.POSITIVE_FRACTION, fixed=True)]
+
+
+def _step(F: Functions, p: X, direction: X, beta: X, s: Scope) -> X:
+    lr = s.lr * F.minimum(s.t / s.warmup_steps, 1) if s.warmup_steps else s.lr
+    s.lr_max = F.maximum(s.lr_max, lr)
+    weight = s.t**s.r * s.lr_max**s.weight_lr_power
+    s.weight_sum = total = s.weight_sum + weight
+    share = F.where(total > 0, weight / total, 0)  # A warm-up may start at a rate of 0.
+    z = F.where(s.t == 1, p, s.z)
+    s.z = z - lr * direction
+    return p - (lr * (1 - beta * (1 - share)) * direction + share * (p - z))
+
+
+def _average(F: Functions, p: X, beta: X, s: Scope) -> X:
+    """`x`, solved for from the network's weights and `z`."""
+    return F.where(s.t > 1, p + (1 - 1 / beta) * (s.z - p), p)
 
 
 class ScheduleFreeSGD(Optimizer):
@@ -46,32 +60,28 @@ class ScheduleFreeSGD(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(schedule_free.sgd, _STATES, schedule_free.sgd_average),
-        {**_CHECKS, "momentum": _INTERPOLATION},
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1.0,
-        momentum: float = 0.9,
-        weight_decay: Any = 0.0,
+        params: Params,
+        learning_rate: NonNegative = 1.0,
+        momentum: _Share = 0.9,
+        weight_decay: NonNegative = 0.0,
         warmup_steps: int = 0,
-        r: Any = 0.0,
-        weight_lr_power: Any = 2.0,
-        **options: Any,
+        r: NonNegative = 0.0,
+        weight_lr_power: NonNegative = 2.0,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            momentum=momentum,
-            weight_decay=weight_decay,
-            warmup_steps=warmup_steps,
-            r=r,
-            weight_lr_power=weight_lr_power,
-        )
+        super().configure(locals())
+
+    states = _STATES
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        return _step(F, p, g + s.weight_decay * p, s.momentum, s)
+
+    @staticmethod
+    def average(F: Functions, p: X, s: Scope) -> X:
+        return _average(F, p, s.momentum, s)
 
 
 class ScheduleFreeAdamW(Optimizer):
@@ -99,33 +109,30 @@ class ScheduleFreeAdamW(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(schedule_free.adamw, (*_STATES, ADAMW_MOMENTS[1]), schedule_free.adamw_average),
-        {**ADAM_CHECKS, **_CHECKS, "beta1": _INTERPOLATION},
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 2.5e-3,
-        beta1: float = 0.9,
-        beta2: Any = 0.999,
-        eps: Any = 1e-8,
-        weight_decay: Any = 0.0,
+        params: Params,
+        learning_rate: NonNegative = 2.5e-3,
+        beta1: _Share = 0.9,
+        beta2: Beta = 0.999,
+        eps: NonNegative = 1e-8,
+        weight_decay: NonNegative = 0.0,
         warmup_steps: int = 0,
-        r: Any = 0.0,
-        weight_lr_power: Any = 2.0,
-        **options: Any,
+        r: NonNegative = 0.0,
+        weight_lr_power: NonNegative = 2.0,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            beta1=beta1,
-            beta2=beta2,
-            eps=eps,
-            weight_decay=weight_decay,
-            warmup_steps=warmup_steps,
-            r=r,
-            weight_lr_power=weight_lr_power,
-        )
+        super().configure(locals())
+
+    states = (*_STATES, moment_states()[1])
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        s.v = average(s.v, g * g, s.beta2)
+        root = F.sqrt(1 - s.beta2**s.t)
+        direction = root * g / (F.sqrt(s.v) + s.eps * root) + s.weight_decay * p
+        return _step(F, p, direction, s.beta1, s)
+
+    @staticmethod
+    def average(F: Functions, p: X, s: Scope) -> X:
+        return _average(F, p, s.beta1, s)

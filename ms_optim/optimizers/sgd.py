@@ -1,25 +1,11 @@
 """SGD, Momentum and ASGD."""
 
-from __future__ import annotations
-
-from functools import partial
-from typing import Any
-
-from ms_optim.engine import readout
+from ms_optim.arguments import NonNegative, Options, Params, Unpack
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.recipe import Recipe, Settings, stock_decay_filter
-from ms_optim.engine.state.entries import Derived
-from ms_optim.language.rule import Rule, State
-from ms_optim.rules import sgd
+from ms_optim.language import Functions, Scope, Settings, State, X
+from ms_optim.optimizers import drop_in
 
-
-def _check_nesterov(settings: Settings) -> None:
-    if settings["nesterov"] and (settings["momentum"] == 0 or settings["dampening"] != 0):
-        raise ValueError(
-            "nesterov needs momentum above 0 and dampening 0, got "
-            f"momentum={settings['momentum']!r}, dampening={settings['dampening']!r}"
-        )
+_IS_UNSTARTED = drop_in.StockState("stat", "stat.", lambda now: now("updates") == 0)
 
 
 class SGD(Optimizer):
@@ -42,56 +28,38 @@ class SGD(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(sgd.sgd, (State("buffer", attribute="accum", prefix="accum."),)),
-        {
-            "momentum": checks.NON_NEGATIVE,
-            "dampening": checks.NON_NEGATIVE,
-            "weight_decay": checks.NON_NEGATIVE,
-            "nesterov": checks.flag,
-        },
-        validate=_check_nesterov,
-        per_parameter=stock_decay_filter,
-        live=("momentum",),
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 0.1,
-        momentum: Any = 0.0,
-        dampening: Any = 0.0,
-        weight_decay: Any = 0.0,
+        params: Params,
+        learning_rate: NonNegative = 0.1,
+        momentum: NonNegative = 0.0,
+        dampening: NonNegative = 0.0,
+        weight_decay: NonNegative = 0.0,
         nesterov: bool = False,
-        loss_scale: Any = 1.0,
-        **options: Any,
+        loss_scale: drop_in.LossScale = 1.0,
+        **options: Unpack[drop_in.Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            loss_scale=loss_scale,
-        )
+        super().configure(locals())
 
-    def _derived_state(self) -> list[Derived]:
-        def is_unstarted(index: int) -> float:
-            steps = int(self.global_step.asnumpy()[0])
-            return float(readout.updates_of(self._plan, index, steps) == 0)
+    stock = drop_in.Stock(live=("momentum",), derived=(_IS_UNSTARTED,))
+    states = (State("accum"),)
 
-        return [
-            Derived(
-                f"stat.{each.name}",
-                "stat",
-                each.member.shape,
-                "float32",
-                partial(is_unstarted, index),
+    @staticmethod
+    def validate(settings: Settings) -> None:
+        if settings["nesterov"] and (settings["momentum"] == 0 or settings["dampening"] != 0):
+            raise ValueError(
+                "nesterov needs momentum above 0 and dampening 0, got "
+                f"momentum={settings['momentum']!r}, dampening={settings['dampening']!r}"
             )
-            for index, each in enumerate(self._plan.parameters)
-        ]
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        g = g + s.weight_decay * p
+        moved = s.momentum * s.accum + F.where(s.t == 1, 1, 1 - s.dampening) * g
+        s.accum = F.where(s.momentum > 0, moved, s.accum)
+        return p - s.lr * F.where(
+            s.momentum > 0, g + s.momentum * moved if s.nesterov else moved, g
+        )
 
 
 class Momentum(Optimizer):
@@ -113,36 +81,26 @@ class Momentum(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(sgd.momentum, (State("buffer", attribute="moments", prefix="moments."),)),
-        {
-            "momentum": checks.NON_NEGATIVE,
-            "weight_decay": checks.NON_NEGATIVE,
-            "use_nesterov": checks.flag,
-        },
-        per_parameter=stock_decay_filter,
-        live=("momentum",),
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any,
-        momentum: Any,
-        weight_decay: Any = 0.0,
-        loss_scale: Any = 1.0,
+        params: Params,
+        learning_rate: NonNegative,
+        momentum: NonNegative,
+        weight_decay: NonNegative = 0.0,
+        loss_scale: drop_in.LossScale = 1.0,
         use_nesterov: bool = False,
-        **options: Any,
+        **options: Unpack[drop_in.Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            momentum=momentum,
-            weight_decay=weight_decay,
-            loss_scale=loss_scale,
-            use_nesterov=use_nesterov,
-        )
+        super().configure(locals())
+
+    stock = drop_in.Stock(live=("momentum",))
+    states: tuple[State, ...] = (State("moments"),)
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        g = g + s.weight_decay * p
+        s.moments = s.momentum * s.moments + g  # Unlike SGD's, even while `momentum` is 0.
+        return p - s.lr * (g + s.momentum * s.moments if s.use_nesterov else s.moments)
 
 
 class ASGD(Optimizer):
@@ -165,36 +123,34 @@ class ASGD(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(
-            sgd.asgd,
-            (
-                State("ax", prefix="ax_.", compress="never"),
-                State("eta", per="tensor", prefix="eta_", dtype="float32"),
-                State("mu", init=1.0, per="tensor", prefix="mu_", dtype="float32"),
-            ),
-            average=sgd.asgd_average,
-        ),
-        dict.fromkeys(("lambd", "alpha", "t0", "weight_decay"), checks.NON_NEGATIVE),
-        per_parameter=stock_decay_filter,
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 0.1,
-        lambd: Any = 1e-4,
-        alpha: Any = 0.75,
-        t0: Any = 1e6,
-        weight_decay: Any = 0.0,
-        **options: Any,
+        params: Params,
+        learning_rate: NonNegative = 0.1,
+        lambd: NonNegative = 1e-4,
+        alpha: NonNegative = 0.75,
+        t0: NonNegative = 1e6,
+        weight_decay: NonNegative = 0.0,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            lambd=lambd,
-            alpha=alpha,
-            t0=t0,
-            weight_decay=weight_decay,
-        )
+        super().configure(locals())
+
+    stock = drop_in.Stock()
+    states = (
+        State("ax", prefix="ax_.", compress="never"),
+        State("eta", per="tensor", prefix="eta_", dtype="float32"),
+        State("mu", init=1.0, per="tensor", prefix="mu_", dtype="float32"),
+    )
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        eta = F.where(s.t == 1, s.lr, s.eta)
+        p = p * (1 - s.lambd * eta) - eta * (g + s.weight_decay * p)
+        s.ax = F.where(s.mu == 1, p, s.ax + (p - s.ax) * s.mu)
+        s.eta = s.lr / (1 + s.lambd * s.lr * s.t) ** s.alpha
+        s.mu = 1 / F.maximum(1, s.t - s.t0)
+        return p
+
+    @staticmethod
+    def average(F: Functions, p: X, s: Scope) -> X:
+        return F.where(s.t > 1, s.ax, p)

@@ -1,66 +1,18 @@
-"""Shampoo and SOAP, which keep statistics of each matrix's rows and columns."""
+"""Shampoo."""
 
-from __future__ import annotations
+from dataclasses import replace
+from typing import Literal
 
-import functools
-from typing import Any
+from mindspore import Tensor, ops
 
-import mindspore as ms
-
+from ms_optim.arguments import Beta, Count, Fraction, NonNegative, Options, Params, Positive, Unpack
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.recipe import Recipe, Settings
-from ms_optim.language.nodes import Shape
-from ms_optim.language.rule import Rule, State
-from ms_optim.optimizers.adam import ADAM_CHECKS, ADAMW_MOMENTS, moment_states
-from ms_optim.rules import adam, shampoo, soap
-from ms_optim.rules.stacks import is_matrix, matrix_shape
+from ms_optim.language import Functions, Scope, X
+from ms_optim.rules import stacks
+from ms_optim.rules.moments import average, moment_states
+from ms_optim.rules.sides import side_names, side_states, with_axes
 
-_SIDE_CHECKS = {
-    "precondition_frequency": checks.integer(at_least=1),
-    "max_precondition_dim": checks.integer(at_least=1),
-}
-
-
-def _axes(settings: Settings, parameter: ms.Parameter) -> tuple[int, ...]:
-    """The sides to precondition, as axes of a stack: 1 for the rows, 2 for the columns."""
-    if not is_matrix(parameter.shape):
-        return ()
-    lengths = enumerate(matrix_shape(parameter.shape), 1)
-    return tuple(axis for axis, length in lengths if length <= settings["max_precondition_dim"])
-
-
-def _with_axes(settings: Settings, parameter: ms.Parameter, grouped: bool) -> Settings:
-    return {"axes": _axes(settings, parameter)}
-
-
-def _square_of_rows(shape: Shape) -> Shape:
-    return (matrix_shape(shape)[0],) * 2
-
-
-def _square_of_columns(shape: Shape) -> Shape:
-    return (matrix_shape(shape)[1],) * 2
-
-
-def _side_states(axes: tuple[int, ...], derived: str) -> tuple[State, ...]:
-    """For each side its statistics, and the matrix that is derived from them."""
-    sides = {1: ("left", _square_of_rows), 2: ("right", _square_of_columns)}
-    return tuple(
-        State(name, shape=shape)
-        for side, shape in map(sides.__getitem__, axes)
-        for name in (side, f"{side}_{derived}")
-    )
-
-
-@functools.cache
-def _shampoo_rule(axes: tuple[int, ...], has_diagonal: bool) -> Rule:
-    m, v = moment_states(("momentum_buffer", "graft_sq"))
-    return Rule(shampoo.shampoo, (m, *[v] * has_diagonal, *_side_states(axes, "root")))
-
-
-@functools.cache
-def _soap_rule(axes: tuple[int, ...]) -> Rule:
-    return Rule(soap.soap if axes else adam.adamw, (*ADAMW_MOMENTS, *_side_states(axes, "basis")))
+_M, _V = moment_states(("momentum_buffer", "graft_sq"))
 
 
 class Shampoo(Optimizer):
@@ -97,118 +49,82 @@ class Shampoo(Optimizer):
         **options: See `ms_optim.Optimizer`. `state_dtype` applies to `m` and `v` only.
     """
 
-    _recipe = Recipe(
-        lambda settings, parameter: _shampoo_rule(
-            _axes(settings, parameter), settings["graft"] in ("rmsprop", "adagrad")
-        ),
-        {
-            "momentum": checks.BETA,
-            "beta2": checks.FRACTION,
-            "eps": checks.POSITIVE,
-            "weight_decay": checks.NON_NEGATIVE,
-            "nesterov": checks.flag,
-            "graft": checks.one_of("rmsprop", "adagrad", "sgd", None),
-            "matrix_eps": checks.POSITIVE,
-            **_SIDE_CHECKS,
-        },
-        per_parameter=_with_axes,
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1e-3,
-        momentum: Any = 0.9,
-        beta2: Any = 0.99,
-        eps: Any = 1e-8,
-        weight_decay: Any = 0.0,
+        params: Params,
+        learning_rate: NonNegative = 1e-3,
+        momentum: Beta = 0.9,
+        beta2: Fraction = 0.99,
+        eps: Positive = 1e-8,
+        weight_decay: NonNegative = 0.0,
         nesterov: bool = False,
-        graft: str | None = "rmsprop",
-        matrix_eps: Any = 1e-6,
-        precondition_frequency: int = 10,
-        max_precondition_dim: int = 8192,
-        **options: Any,
+        graft: Literal["rmsprop", "adagrad", "sgd"] | None = "rmsprop",
+        matrix_eps: Positive = 1e-6,
+        precondition_frequency: Count = 10,
+        max_precondition_dim: Count = 8192,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            momentum=momentum,
-            beta2=beta2,
-            eps=eps,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            graft=graft,
-            matrix_eps=matrix_eps,
-            precondition_frequency=precondition_frequency,
-            max_precondition_dim=max_precondition_dim,
-        )
+        super().configure(locals())
 
-
-class SOAP(Optimizer):
-    """Adam in the eigenbases `L` and `R` of Shampoo's statistics, and AdamW for vectors.
-
-        h = L^T g R
-        m = beta1 * m + (1 - beta1) * h
-        v = beta2 * v + (1 - beta2) * h ** 2
-        u = L (m / (sqrt(v) + eps)) R^T * sqrt(1 - beta2 ** k) / (1 - beta1 ** k)
-        w = (w - lr * u) * (1 - lr * weight_decay)
-        left = shampoo_beta * left + (1 - shampoo_beta) * g g^T        (right likewise, of g^T g)
-
-    A matrix's first gradient only gives the first bases and does not move it, so `k = t - 1`.
-    A parameter of more than two dimensions is the matrix of its first by all the others. A side
-    that is too long is not turned. With no side, as for a vector, the step is `AdamW`'s. To give
-    that to embeddings and output layers too: `{"params": embeddings, "rule": ms_optim.AdamW}`.
-
-    Vyas et al., "SOAP: improving and stabilizing Shampoo using Adam" (2024).
-
-    Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other real numbers may be.
-        beta1: The decay of `m`, which is `opt.exp_avg`.
-        beta2: The decay of `v`, which is `opt.exp_avg_sq`.
-        eps: Added to the root of `v`.
-        weight_decay: Applies to every parameter that a group does not exempt.
-        shampoo_beta: The decay of `opt.left` and `opt.right`; `beta2` if None.
-        precondition_frequency: After this many updates, `opt.left_basis` and `opt.right_basis`
-            take a step of the power iteration.
-        max_precondition_dim: The longest side that is turned, at 8 bytes times its square.
-        **options: See `ms_optim.Optimizer`. `state_dtype` applies to `m` and `v` only.
-    """
-
-    _recipe = Recipe(
-        lambda settings, parameter: _soap_rule(_axes(settings, parameter)),
-        {
-            **ADAM_CHECKS,
-            "eps": checks.POSITIVE,
-            "shampoo_beta": checks.optional(checks.BETA),
-            **_SIDE_CHECKS,
-        },
-        per_parameter=_with_axes,
+    states = (
+        _M,
+        replace(_V, when=lambda settings: settings["graft"] in ("rmsprop", "adagrad")),
+        *side_states(1, "root"),
+        *side_states(2, "root"),
     )
+    settings_for = staticmethod(with_axes)
 
-    def __init__(
-        self,
-        params: Any,
-        learning_rate: Any = 3e-3,
-        beta1: Any = 0.95,
-        beta2: Any = 0.95,
-        eps: Any = 1e-8,
-        weight_decay: Any = 0.01,
-        shampoo_beta: Any = None,
-        precondition_frequency: int = 10,
-        max_precondition_dim: int = 10000,
-        **options: Any,
-    ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            beta1=beta1,
-            beta2=beta2,
-            eps=eps,
-            weight_decay=weight_decay,
-            shampoo_beta=shampoo_beta,
-            precondition_frequency=precondition_frequency,
-            max_precondition_dim=max_precondition_dim,
-        )
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        added, direction = F.where(s.beta2 == 1, 1, 1 - s.beta2), g
+        if s.graft in ("rmsprop", "adagrad"):
+            s.v = s.v + g * g if s.graft == "adagrad" else s.beta2 * s.v + added * g * g
+            direction = g / (F.sqrt(s.v) + s.eps)
+        if names := side_names(s.axes, "root"):
+            due, sides = s.t % s.precondition_frequency == 0, [getattr(s, name) for name in names]
+            values = g, due, s.beta2, added, s.matrix_eps, *sides
+            turned, *sides = F.matrix(
+                _preconditioned, *values, like=(g, *sides), settings=(s.axes,)
+            )
+            for name, side in zip(names, sides):
+                setattr(s, name, side)
+            unset = F.norm(turned) == 0  # The roots start as zeros, which stand for the identity.
+            length = F.where(unset, F.norm(g), F.norm(turned))
+            scale = 1 if s.graft is None else F.where(length == 0, 0, F.norm(direction) / length)
+            direction = scale * F.where(unset, g, turned)
+        s.m = average(s.m, direction, s.momentum)
+        step = average(s.m, direction, s.momentum) if s.nesterov else s.m
+        return p * (1 - s.lr * s.weight_decay) - s.lr * step
+
+
+def _preconditioned(
+    g: Tensor, due: Tensor, kept: Tensor, added: Tensor, damping: Tensor, *rest: Tensor
+) -> tuple[Tensor, ...]:
+    axes = rest[-1]
+    gradient = stacks.as_matrices(g)
+    turned = gradient
+    sides: tuple[Tensor, ...] = ()
+    for side, axis in enumerate(axes):
+        statistics = stacks.with_gram(rest[2 * side], gradient, axis, kept, added)
+        root = _refreshed(rest[2 * side + 1], statistics, due, damping, len(axes))
+        turned = stacks.times_along(turned, root, axis)
+        sides = sides + (statistics, root)  # noqa: RUF005
+    return (turned.reshape(g.shape),) + sides  # noqa: RUF005
+
+
+def _refreshed(
+    root: Tensor, statistics: Tensor, due: Tensor, damping: Tensor, sides: int
+) -> Tensor:
+    if due.sum() > 0:
+        return stacks.chosen(due, _inverse_root(statistics, damping, sides), root)
+    return root
+
+
+def _inverse_root(statistics: Tensor, damping: Tensor, sides: int) -> Tensor:
+    """The power -1/2 for one side, and -1/4 for two. Zero statistics give zeros."""
+    values, vectors = stacks.eigen(statistics)
+    values = ops.relu(values) + stacks.each_scaled(values[:, :, -1:], damping)
+    # Not Pow, whose last bit on CPU varies from call to call, so that no run would resume exactly.
+    roots = ops.sqrt(values if sides == 1 else ops.sqrt(values))
+    powers = ops.select(values <= 0, ops.zeros_like(values), 1 / roots)
+    return stacks.second_transposed(vectors * powers, vectors)

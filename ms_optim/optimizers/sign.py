@@ -1,14 +1,27 @@
 """Lion and Rprop."""
 
-from __future__ import annotations
+from typing import Annotated
 
-from typing import Any
-
+from ms_optim.arguments import Beta, NonNegative, Options, Params, Range, Unpack
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.recipe import Recipe, stock_decay_filter
-from ms_optim.language.rule import Rule, State
-from ms_optim.rules import sign
+from ms_optim.language import Functions, Scope, State, X
+from ms_optim.optimizers import drop_in
+from ms_optim.rules.moments import average
+from ms_optim.settings import checks
+
+
+def _rising_pair(first: Range, second: Range) -> checks.Check:
+    def check(name: str, value: object) -> tuple[float, float]:
+        low, high = checks.numbers(first, second)(name, value)
+        if low > high:
+            raise ValueError(f"{name} must give the lesser number first, got {value!r}")
+        return low, high
+
+    return check
+
+
+_ETAS = _rising_pair(Range(0, 1, includes_low=False), Range(1, includes_low=False))
+_STEP_SIZES = _rising_pair(checks.NON_NEGATIVE, Range(0, includes_high=True))
 
 
 class Lion(Optimizer):
@@ -29,38 +42,24 @@ class Lion(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        Rule(sign.lion, (State("m", attribute="exp_avg", prefix="exp_avg."),)),
-        {"beta1": checks.BETA, "beta2": checks.BETA, "weight_decay": checks.NON_NEGATIVE},
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 1e-4,
-        beta1: Any = 0.9,
-        beta2: Any = 0.99,
-        weight_decay: Any = 0.0,
-        **options: Any,
+        params: Params,
+        learning_rate: NonNegative = 1e-4,
+        beta1: Beta = 0.9,
+        beta2: Beta = 0.99,
+        weight_decay: NonNegative = 0.0,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            beta1=beta1,
-            beta2=beta2,
-            weight_decay=weight_decay,
-        )
+        super().configure(locals())
 
+    states = (State("exp_avg"),)
 
-def _rising_pair(first: checks.Range, second: checks.Range) -> checks.Check:
-    def check(name: str, value: Any) -> tuple[float, float]:
-        low, high = checks.numbers(first, second)(name, value)
-        if low > high:
-            raise ValueError(f"{name} must give the lesser number first, got {value!r}")
-        return low, high
-
-    return check
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        direction = F.sign(average(s.exp_avg, g, s.beta1))
+        s.exp_avg = average(s.exp_avg, g, s.beta2)
+        return p * (1 - s.lr * s.weight_decay) - s.lr * direction
 
 
 class Rprop(Optimizer):
@@ -84,33 +83,26 @@ class Rprop(Optimizer):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(
-        # Rounding would lose the sign of a small gradient, and the smallest step sizes.
-        Rule(sign.rprop, (State("prev", compress="unsafe"), State("step_size", compress="unsafe"))),
-        {
-            "etas": _rising_pair(
-                checks.Range(0, 1, includes_low=False), checks.Range(1, includes_low=False)
-            ),
-            "step_sizes": _rising_pair(checks.NON_NEGATIVE, checks.Range(0, includes_high=True)),
-            "weight_decay": checks.NON_NEGATIVE,
-        },
-        per_parameter=stock_decay_filter,
-    )
-
     def __init__(
         self,
-        params: Any,
-        learning_rate: Any = 0.1,
-        etas: tuple[float, float] = (0.5, 1.2),
-        step_sizes: tuple[float, float] = (1e-6, 50.0),
-        weight_decay: Any = 0.0,
-        **options: Any,
+        params: Params,
+        learning_rate: NonNegative = 0.1,
+        etas: Annotated[tuple[float, float], _ETAS] = (0.5, 1.2),
+        step_sizes: Annotated[tuple[float, float], _STEP_SIZES] = (1e-6, 50.0),
+        weight_decay: NonNegative = 0.0,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            learning_rate=learning_rate,
-            etas=etas,
-            step_sizes=step_sizes,
-            weight_decay=weight_decay,
-        )
+        super().configure(locals())
+
+    stock = drop_in.Stock()
+    # Rounding would lose the sign of a small gradient, and the smallest step sizes.
+    states = (State("prev", compress="unsafe"), State("step_size", compress="unsafe"))
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        g = g + s.weight_decay * p
+        agreement = g * s.prev
+        factor = F.where(agreement > 0, s.etas[1], F.where(agreement < 0, s.etas[0], 1))
+        s.step_size = F.clip(F.where(s.t == 1, s.lr, s.step_size) * factor, *s.step_sizes)
+        s.prev = F.where(agreement < 0, 0, g)  # It rests for a step after a change of sign.
+        return p - F.sign(s.prev) * s.step_size

@@ -1,1 +1,1 @@
-"""The mathematics of each optimizer, as pure functions of one parameter."""
+"""Mathematics that optimizers share: moments, decay, modifiers and linear algebra."""

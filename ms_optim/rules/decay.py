@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-from ms_optim.language import nodes
+from ms_optim.language import X, nodes
 from ms_optim.language.nodes import Level, Node
-from ms_optim.language.rule import Values
-from ms_optim.language.symbols import Value, as_number
-from ms_optim.rules.typing import X
+from ms_optim.language.rule import Scope, everything
+from ms_optim.language.symbols import as_number
 
 
-def decayed(p: X, g: X, lr: X, weight_decay: X, decoupled: bool) -> tuple[X, X]:
+def decayed(p: X, g: X, s: Scope) -> tuple[X, X]:
     """The weight and the gradient, one of them with the decay in it."""
-    return (p * (1 - lr * weight_decay), g) if decoupled else (p, g + weight_decay * p)
+    if s.decoupled_weight_decay:
+        return p * (1 - s.lr * s.weight_decay), g
+    return p, g + s.weight_decay * p
 
 
-def effective_gradient(results: Iterable[Value], values: Values) -> X:
-    """`g + weight_decay * p` if the rule that gave `results` computed that, and otherwise `g`."""
-    p, g, decay = values["p"], values["g"], values.get("weight_decay")
+def effective_gradient(weight: X, p: X, g: X, s: Scope) -> X:
+    """`g + weight_decay * p` if the rule that gave `weight` computed that, and otherwise `g`."""
+    decay, results = everything(s).get("weight_decay"), (weight, *everything(s).values())
     if not isinstance(decay, X):
         return g
     computed = set(nodes.walk(result.node for result in results if isinstance(result, X)))
@@ -35,9 +34,9 @@ def is_multiple_of(value: Node, p: X) -> bool:
     )
 
 
-def without_decoupled_decay(step: X, gradient: X, values: Values) -> X:
+def without_decoupled_decay(step: X, gradient: X, p: X, s: Scope) -> X:
     """`step` with `weight_decay` at 0 where it scales the weight, except within `gradient`."""
-    p, decay = values["p"], values.get("weight_decay")
+    decay = everything(s).get("weight_decay")
     if not isinstance(decay, X):
         return step
 

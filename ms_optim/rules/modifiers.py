@@ -1,69 +1,66 @@
-"""Functions from a rule to a rule."""
+"""What the settings that every optimizer takes do to its rule."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-from ms_optim.language import nodes
-from ms_optim.language.rule import Rule, State, call_by_name
-from ms_optim.language.symbols import Value, as_number
+from mindspore import Tensor
+
+from ms_optim.language import Functions, X, nodes
+from ms_optim.language.rule import Average, Rule, Scope, Settings, State, for_a_trial
+from ms_optim.language.symbols import as_number
 from ms_optim.rules.decay import effective_gradient, is_multiple_of, without_decoupled_decay
 from ms_optim.rules.stacks import for_each_row
-from ms_optim.rules.typing import Functions, Update, X
 
 
-def with_arguments(rule: Rule, change: Callable[..., dict[str, Any]]) -> Rule:
-    """`rule`, after `change` (which takes its arguments as a rule does) has replaced some."""
-
-    def function(F: Functions, **values: Any) -> Any:
-        weight, states = rule.update(F, {**values, **call_by_name(change, F, values)})
-        return weight, *states.values()
-
-    return replace(rule, function=function)
-
-
-def followed_by(rule: Rule, after: Rule) -> Rule:
-    """`rule`, and then `after`, which sees the new weight as `p` and the old one as `previous`."""
-    if shared := {state.name for state in rule.states} & {state.name for state in after.states}:
-        raise ValueError(f"the rule's state {min(shared)!r} has the name of a modifier's")
-
-    def function(F: Functions, **values: Any) -> Any:
-        weight, states = rule.update(F, values)
-        weight, more = after.update(F, {**values, "p": weight, "previous": values["p"]})
-        return weight, *states.values(), *more.values()
-
-    return Rule(function, rule.states + after.states, after.average or rule.average)
+def modified(rule: Rule, settings: Settings) -> Rule:
+    """Innermost first. The last one that keeps an average supplies `averaged()`."""
+    if settings["cautious"]:
+        rule = _cautious(rule)
+    if settings["grad_centralization"]:
+        rule = _centralized(rule)
+    if settings["maximize"]:
+        rule = _maximizing(rule)
+    if settings["lookahead"] is not None:  # A rule with no average gets the slow weights.
+        slow = _copy_and_count("slow_weights", "slow_weights.", "lookahead_updates")
+        rule = _followed_by(rule, _lookahead, slow, rule.average)
+    if settings["swa_start"] is not None:
+        rule = _followed_by(
+            rule, _equal_average, _copy_and_count("swa_weights", "swa.", "swa_count")
+        )
+    if settings["ema"] is not None:
+        moving = _copy_and_count("ema_weights", "ema.", "ema_updates")
+        rule = _followed_by(rule, _moving_average, moving)
+    return rule
 
 
-def maximizing(rule: Rule) -> Rule:
-    return with_arguments(rule, lambda F, g: {"g": -g})
+def _maximizing(rule: Rule) -> Rule:
+    return replace(rule, update=lambda F, p, g, s: rule.update(F, p, -g, s))
 
 
-def _without_row_means(stack: Any) -> Any:
+def _without_row_means(stack: Tensor) -> Tensor:
     return stack - for_each_row(stack, stack.mean(tuple(range(2, stack.ndim))))
 
 
-def centralized(rule: Rule) -> Rule:
+def _centralized(rule: Rule) -> Rule:
     """Gradient centralization (Yong et al., 2020): each output unit's gradient gets zero mean.
 
     As in `mindspore.nn`, decay that the rule adds to the gradient is centralized with it.
     """
 
-    def arguments(F: Functions, **values: Any) -> dict[str, Any]:
+    def update(F: Functions, p: X, g: X, s: Scope) -> X:
         # A trial with functions of its own, so that the step does not count its totals.
-        weight, states = rule.update(Functions(None, nodes.TRUE, False), values)
-        whole, g = effective_gradient([weight, *states.values()], values), values["g"]
+        trial = for_a_trial(s)
+        weight = rule.update(Functions(None, nodes.TRUE, False), p, g, trial)
+        whole = effective_gradient(weight, p, g, trial)
         centered = F.matrix(_without_row_means, whole)
-        if whole.node is g.node:
-            return {"g": centered}
-        return {"g": centered - values["weight_decay"] * values["p"]}
+        return rule.update(F, p, centered if whole is g else centered - s.weight_decay * p, s)
 
-    return with_arguments(rule, arguments)
+    return replace(rule, update=update)
 
 
-def _start_and_step(weight: Value, p: X) -> tuple[X, X]:
+def _start_and_step(weight: X, p: X) -> tuple[X, X]:
     """Two values whose difference is `weight`: the rule's own, if it has them.
 
     `p - weight` would lose a step that is too small to change the weight, and with it its sign.
@@ -74,103 +71,67 @@ def _start_and_step(weight: Value, p: X) -> tuple[X, X]:
     return p, p - weight
 
 
-def cautious(rule: Rule) -> Rule:
+def _cautious(rule: Rule) -> Rule:
     """Cautious updates (Liang et al., 2024): only steps that descend the gradient, scaled up."""
 
-    def function(F: Functions, **values: Any) -> Any:
-        weight, states = rule.update(F, values)
-        gradient = effective_gradient([weight, *states.values()], values)
-        start, whole_step = _start_and_step(weight, values["p"])
-        step = without_decoupled_decay(whole_step, gradient, values)
+    def update(F: Functions, p: X, g: X, s: Scope) -> X:
+        weight = rule.update(F, p, g, s)
+        gradient = effective_gradient(weight, p, g, s)
+        start, whole_step = _start_and_step(weight, p)
+        step = without_decoupled_decay(whole_step, gradient, p, s)
         if step.node is not whole_step.node:
             start = start - (whole_step - step)
         agrees = step * gradient > 0
-        return start - 1 / F.maximum(F.mean(agrees), 1e-3) * agrees * step, *states.values()
+        return start - 1 / F.maximum(F.mean(agrees), 1e-3) * agrees * step
 
-    return replace(rule, function=function)
-
-
-def _lookahead(
-    F: Functions,
-    p: X,
-    previous: X,
-    slow_weights: X,
-    lookahead_updates: X,
-    lookahead: int,
-    lookahead_alpha: X,
-) -> Update:
-    count = lookahead_updates + 1
-    is_first, meets = count == 1, count % lookahead == 0
-    slow = F.where(is_first, previous, slow_weights)
-    met = slow + lookahead_alpha * (p - slow)
-    # The outer choice spares the steps in between from touching the slow weights.
-    new_slow = F.where(is_first | meets, F.where(meets, met, previous), slow_weights)
-    return F.where(meets, met, p), new_slow, count
+    return replace(rule, update=update)
 
 
-def _slow_weights(F: Functions, p: X, slow_weights: X, lookahead_updates: X) -> X:
-    return F.where(lookahead_updates > 0, slow_weights, p)
+def _copy_and_count(copy: str, prefix: str, count: str) -> tuple[State, State]:
+    return State(copy, prefix=prefix, compress="never"), State(count, per="tensor", dtype="int32")
 
 
-def with_lookahead(rule: Rule) -> Rule:
-    """Lookahead (Zhang et al., 2019). A rule with no average of its own gets the slow weights."""
-    states = (
-        State("slow_weights", compress="never"),
-        State("lookahead_updates", per="tensor", dtype="int32"),
+def _followed_by(
+    rule: Rule,
+    after: Callable[[Functions, X, X, Scope], X],
+    states: tuple[State, State],
+    average: Average | None = None,
+) -> Rule:
+    """`after` takes the new weight and the old. By default its copy is the average."""
+    copy, count = (state.name for state in states)
+    if shared := {state.name for state in rule.states} & {copy, count}:
+        raise ValueError(f"the rule's state {min(shared)!r} has the name of a modifier's")
+    return Rule(
+        lambda F, p, g, s: after(F, rule.update(F, p, g, s), p, s),
+        rule.states + states,
+        average or (lambda F, p, s: F.where(getattr(s, count) > 0, getattr(s, copy), p)),
     )
-    return followed_by(rule, Rule(_lookahead, states, rule.average or _slow_weights))
 
 
-def _equal_average(
-    F: Functions, p: X, t: X, swa_weights: X, swa_count: X, swa_start: int, swa_every: int
-) -> Update:
-    counts = (t > swa_start) & ((t - swa_start) % swa_every == 0)
-    mean = F.where(swa_count == 0, p, swa_weights + 1 / (swa_count + 1) * (p - swa_weights))
-    return p, F.where(counts, mean, swa_weights), F.where(counts, swa_count + 1, swa_count)
+def _lookahead(F: Functions, p: X, previous: X, s: Scope) -> X:
+    """Lookahead (Zhang et al., 2019)."""
+    s.lookahead_updates = count = s.lookahead_updates + 1
+    is_first, meets = count == 1, count % s.lookahead == 0
+    slow = F.where(is_first, previous, s.slow_weights)
+    met = slow + s.lookahead_alpha * (p - slow)
+    # The outer choice spares the steps in between from touching the slow weights.
+    s.slow_weights = F.where(is_first | meets, F.where(meets, met, previous), s.slow_weights)
+    return F.where(meets, met, p)
 
 
-_EQUAL_AVERAGE = Rule(
-    _equal_average,
-    (
-        State("swa_weights", prefix="swa.", compress="never"),
-        State("swa_count", per="tensor", dtype="int32"),
-    ),
-    average=lambda F, p, swa_weights, swa_count: F.where(swa_count > 0, swa_weights, p),
-)
-
-
-def with_equal_average(rule: Rule) -> Rule:
+def _equal_average(F: Functions, p: X, previous: X, s: Scope) -> X:
     """Stochastic weight averaging (Izmailov et al., 2018)."""
-    return followed_by(rule, _EQUAL_AVERAGE)
+    old, count = s.swa_weights, s.swa_count
+    counts = (s.t > s.swa_start) & ((s.t - s.swa_start) % s.swa_every == 0)
+    mean = F.where(count == 0, p, old + 1 / (count + 1) * (p - old))
+    s.swa_weights, s.swa_count = F.where(counts, mean, old), F.where(counts, count + 1, count)
+    return p
 
 
-def _moving_average(
-    F: Functions,
-    p: X,
-    previous: X,
-    ema_weights: X,
-    ema_updates: X,
-    ema: X,
-    ema_warmup: bool,
-    ema_start: str,
-) -> Update:
-    count = ema_updates + 1
-    decay = F.minimum(ema, (1 + count) / (10 + count)) if ema_warmup else ema
+def _moving_average(F: Functions, p: X, previous: X, s: Scope) -> X:
+    s.ema_updates = count = s.ema_updates + 1
+    decay = F.minimum(s.ema, (1 + count) / (10 + count)) if s.ema_warmup else s.ema
     # Starting at the first update, not at construction, picks up weights loaded in between.
-    start = previous if ema_start == "weights" else 0
-    old = F.where(count == 1, start, ema_weights)
-    return p, old + (1 - decay) * (p - old), count
-
-
-_MOVING_AVERAGE = Rule(
-    _moving_average,
-    (
-        State("ema_weights", prefix="ema.", compress="never"),
-        State("ema_updates", per="tensor", dtype="int32"),
-    ),
-    average=lambda F, p, ema_weights, ema_updates: F.where(ema_updates > 0, ema_weights, p),
-)
-
-
-def with_moving_average(rule: Rule) -> Rule:
-    return followed_by(rule, _MOVING_AVERAGE)
+    old = F.where(count == 1, previous if s.ema_start == "weights" else 0, s.ema_weights)
+    s.ema_weights = old + (1 - decay) * (p - old)
+    return p

@@ -6,12 +6,13 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
 
-def number(name: str, value: Any, at_least: float = -math.inf, at_most: float = math.inf) -> float:
+def number(
+    name: str, value: object, at_least: float = -math.inf, at_most: float = math.inf
+) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not math.isfinite(value):
@@ -23,32 +24,32 @@ def number(name: str, value: Any, at_least: float = -math.inf, at_most: float = 
     return float(value)
 
 
-def count(name: str, value: Any, at_least: int = 0) -> int:
+def count(name: str, value: object, at_least: int = 0) -> int:
     """A whole number, which may be written as a float: 1e5."""
-    if not number(name, value, at_least).is_integer():
+    if not (checked := number(name, value, at_least)).is_integer():
         raise ValueError(f"{name} must be a whole number, got {value!r}")
-    return int(value)
+    return int(checked)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
 
-def choice(name: str, value: Any, choices: Collection[str]) -> str:
+def choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
     return value
 
 
-def listed(name: str, value: Any) -> list[Any]:
+def listed(name: str, value: object) -> list[object]:
     if isinstance(value, (str, bytes, Mapping, set)) or not isinstance(value, Iterable):
         raise TypeError(f"{name} must be a list, got {value!r}")
     return list(value)
 
 
-def boundaries_between(pieces: str, piece_count: int, boundaries: Any) -> list[int]:
+def boundaries_between(pieces: str, piece_count: int, boundaries: object) -> list[int]:
     """The rising steps at which each of `piece_count` pieces hands over to the next."""
     steps = [
         count(f"boundaries[{index}]", step)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import overload
 
 import numpy as np
 
@@ -32,7 +33,16 @@ class Schedule:
         self._formula, self._description = formula, description
         self._traced = self(_STEP).node
 
-    def __call__(self, step: Any) -> Any:
+    @overload
+    def __call__(self, step: Symbol) -> Symbol: ...
+
+    @overload
+    def __call__(self, step: float) -> float: ...
+
+    @overload
+    def __call__(self, step: Sequence[float] | np.ndarray) -> np.ndarray: ...
+
+    def __call__(self, step: object) -> object:
         """A float for a number, an array for a sequence, a traced value for a traced one."""
         if isinstance(step, Symbol):
             return Symbol(as_number(self._formula(F, step)))
@@ -45,14 +55,20 @@ class Schedule:
     def __repr__(self) -> str:
         return self._description
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Schedule:
+    def __deepcopy__(self, memo: dict[int, object]) -> Schedule:
         return self  # It never changes, and traced nodes are known by their identity.
 
 
 class Named(Schedule):
-    """What `maker(**arguments)` returned: it prints and pickles as that call."""
+    """What `maker(**arguments)` returned: it prints and pickles as that call.
 
-    def __init__(self, formula: Formula, maker: Callable[..., Schedule], **arguments: Any) -> None:
+    `given` are the maker's `locals()`, among which its arguments have been checked.
+    """
+
+    def __init__(
+        self, formula: Formula, maker: Callable[..., Schedule], given: Mapping[str, object]
+    ) -> None:
+        arguments = {name: given[name] for name in inspect.signature(maker).parameters}
         listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
         super().__init__(formula, f"{maker.__name__}({listed})")
         self._remake = functools.partial(maker, **arguments)

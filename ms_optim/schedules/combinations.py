@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
 
 from ms_optim.language.functions import Functions
 from ms_optim.language.symbols import Symbol, Value
@@ -13,7 +12,7 @@ from ms_optim.schedules.base import Named, Schedule
 from ms_optim.schedules.decays import constant
 
 
-def _as_schedule(name: str, value: Any) -> Schedule:
+def _as_schedule(name: str, value: object) -> Schedule:
     if isinstance(value, Schedule):
         return value
     if not isinstance(value, Real):
@@ -36,12 +35,10 @@ def join(schedules: Sequence[Schedule | float], boundaries: Sequence[int]) -> Sc
             value = F.where(step >= boundary, piece(F.maximum(step - boundary, 0)), value)
         return value
 
-    return Named(formula, join, schedules=pieces, boundaries=boundaries)
+    return Named(formula, join, {"schedules": pieces, "boundaries": boundaries})
 
 
 def scale(schedule: Schedule | float, factor: Schedule | float) -> Schedule:
     """`schedule` times `factor`, which is a number or another schedule."""
     first, second = _as_schedule("schedule", schedule), _as_schedule("factor", factor)
-    return Named(
-        lambda F, step: first(step) * second(step), scale, schedule=schedule, factor=factor
-    )
+    return Named(lambda F, step: first(step) * second(step), scale, locals())

@@ -14,15 +14,13 @@ from ms_optim.schedules.ramps import ramp, warmed_up
 def constant(value: float) -> Schedule:
     """`value` at every step."""
     value = number("value", value)
-    return Named(lambda F, step: value, constant, value=value)
+    return Named(lambda F, step: value, constant, locals())
 
 
 def linear(start: float, end: float, steps: int) -> Schedule:
     """A straight line from `start` at step 0 to `end` at `steps`, which then holds."""
     start, end, steps = number("start", start), number("end", end), count("steps", steps, 1)
-    return Named(
-        lambda F, step: ramp(F, step, steps, start, end), linear, start=start, end=end, steps=steps
-    )
+    return Named(lambda F, step: ramp(F, step, steps, start, end), linear, locals())
 
 
 def polynomial(start: float, end: float, steps: int, power: float = 1.0) -> Schedule:
@@ -34,7 +32,7 @@ def polynomial(start: float, end: float, steps: int, power: float = 1.0) -> Sche
     def formula(F: Functions, step: Symbol) -> Value:
         return ramp(F, step, steps, start, end, lambda F, passed: (1 - passed) ** power)
 
-    return Named(formula, polynomial, start=start, end=end, steps=steps, power=power)
+    return Named(formula, polynomial, locals())
 
 
 def exponential(
@@ -70,17 +68,7 @@ def exponential(
         decayed = start * factor ** (F.floor(periods) if staircase else periods)
         return F.maximum(F.where(step < burnin_steps, early, decayed), floor)
 
-    return Named(
-        formula,
-        exponential,
-        start=start,
-        decay_steps=decay_steps,
-        factor=factor,
-        staircase=staircase,
-        burnin_steps=burnin_steps,
-        burnin=burnin,
-        floor=floor,
-    )
+    return Named(formula, exponential, locals())
 
 
 def piecewise(boundaries: Sequence[int], values: Sequence[float], warmup: bool = False) -> Schedule:
@@ -107,4 +95,4 @@ def piecewise(boundaries: Sequence[int], values: Sequence[float], warmup: bool =
         value = F.lookup(values, piece)
         return warmed_up(F, step, boundaries[0], values[0], values[1], value) if warmup else value
 
-    return Named(formula, piecewise, boundaries=boundaries, values=values, warmup=warmup)
+    return Named(formula, piecewise, locals())

@@ -49,15 +49,7 @@ def cosine_restarts(
         top = peak if cycle_decay == 1 else end + (peak - end) * cycle_decay**cycle
         return ramp(F, elapsed, length, top, end, SHAPES["cosine"])
 
-    return Named(
-        formula,
-        cosine_restarts,
-        peak=peak,
-        period=period,
-        end=end,
-        growth=growth,
-        cycle_decay=cycle_decay,
-    )
+    return Named(formula, cosine_restarts, locals())
 
 
 def cyclic(
@@ -91,13 +83,4 @@ def cyclic(
         height = F.minimum(elapsed / rise_steps, (length - elapsed) / fall_steps)
         return start + (peak - start) * height * cycle_decay**cycle * step_decay**step
 
-    return Named(
-        formula,
-        cyclic,
-        start=start,
-        peak=peak,
-        rise_steps=rise_steps,
-        fall_steps=fall_steps,
-        cycle_decay=cycle_decay,
-        step_decay=step_decay,
-    )
+    return Named(formula, cyclic, locals())

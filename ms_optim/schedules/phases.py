@@ -44,16 +44,7 @@ def warmup_cosine(
         falling = ramp(F, step - last_at_peak, fall_steps, peak, end, SHAPES["cosine"])
         return warmed_up(F, step, warmup_steps, start, peak, falling)
 
-    return Named(
-        formula,
-        warmup_cosine,
-        peak=peak,
-        warmup_steps=warmup_steps,
-        total_steps=total_steps,
-        start=start,
-        end=end,
-        hold_steps=hold_steps,
-    )
+    return Named(formula, warmup_cosine, locals())
 
 
 def warmup_stable_decay(
@@ -92,17 +83,7 @@ def warmup_stable_decay(
         falling = ramp(F, step - (total_steps - decay_steps), decay_steps, peak, end, SHAPES[shape])
         return warmed_up(F, step, warmup_steps, start, peak, falling)
 
-    return Named(
-        formula,
-        warmup_stable_decay,
-        peak=peak,
-        warmup_steps=warmup_steps,
-        total_steps=total_steps,
-        decay_steps=decay_steps,
-        start=start,
-        end=end,
-        shape=shape,
-    )
+    return Named(formula, warmup_stable_decay, locals())
 
 
 def inverse_sqrt(
@@ -123,14 +104,7 @@ def inverse_sqrt(
         falling = peak / F.sqrt(1 + F.maximum(step - warmup_steps, 0) / timescale)
         return warmed_up(F, step, warmup_steps, start, peak, falling)
 
-    return Named(
-        formula,
-        inverse_sqrt,
-        peak=peak,
-        warmup_steps=warmup_steps,
-        start=start,
-        timescale=timescale,
-    )
+    return Named(formula, inverse_sqrt, locals())
 
 
 def one_cycle(
@@ -171,14 +145,4 @@ def one_cycle(
             value = F.where(step >= begin, phase, value)
         return value
 
-    return Named(
-        formula,
-        one_cycle,
-        peak=peak,
-        total_steps=total_steps,
-        rise_fraction=rise_fraction,
-        start=start,
-        end=end,
-        shape=shape,
-        three_phase=three_phase,
-    )
+    return Named(formula, one_cycle, locals())

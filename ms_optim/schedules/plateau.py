@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import SupportsFloat
 
 import mindspore as ms
 import numpy as np
@@ -63,10 +63,10 @@ class ReduceOnPlateau(ms.train.Callback):
         self._given = self._optimizer = None if optimizer is None else _adjustable(optimizer)
         self.best = self._sign * math.inf
         self.epochs_without_gain = self.cooldown_left = 0
-        self._loss_sum: Any = 0.0
+        self._loss_sum: ms.Tensor | float = 0.0
         self._losses = 0
 
-    def step(self, value: Any) -> bool:
+    def step(self, value: object) -> bool:
         """Take one epoch's measure. Returns whether that lowered the rate."""
         if self._optimizer is None:
             raise ValueError("outside a Model, ReduceOnPlateau needs optimizer=")
@@ -98,7 +98,7 @@ class ReduceOnPlateau(ms.train.Callback):
         """Its counters, fit for JSON or `append_dict`. The rate is saved with the optimizer."""
         return {f"plateau.{name}": getattr(self, name) for name in _STATE}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, SupportsFloat]) -> None:
         """Load `state_dict()`'s result, or a checkpoint that it was appended to."""
         keys = list(self.state_dict())
         if missing := [key for key in keys if key not in state_dict]:
@@ -107,7 +107,7 @@ class ReduceOnPlateau(ms.train.Callback):
         counters = count(keys[1], without_gain), count(keys[2], cooldown)
         self.best, (self.epochs_without_gain, self.cooldown_left) = best, counters
 
-    def on_train_begin(self, run_context: Any) -> None:
+    def on_train_begin(self, run_context: ms.train.RunContext) -> None:
         run = run_context.original_args()
         if self._given is None:
             found = run.get("optimizer") or getattr(run.train_network, "optimizer", None)
@@ -115,10 +115,10 @@ class ReduceOnPlateau(ms.train.Callback):
                 raise ValueError("the Model shows no optimizer; give ReduceOnPlateau optimizer=")
             self._optimizer = _adjustable(found)
 
-    def on_train_epoch_begin(self, run_context: Any) -> None:
+    def on_train_epoch_begin(self, run_context: ms.train.RunContext) -> None:
         self._loss_sum, self._losses = 0.0, 0
 
-    def on_train_step_end(self, run_context: Any) -> None:
+    def on_train_step_end(self, run_context: ms.train.RunContext) -> None:
         if self._monitor == "loss":
             outputs = run_context.original_args().net_outputs
             loss = outputs[0] if isinstance(outputs, (tuple, list)) else outputs
@@ -126,7 +126,7 @@ class ReduceOnPlateau(ms.train.Callback):
             self._loss_sum = self._loss_sum + loss.astype(ms.float32).mean()
             self._losses += 1
 
-    def on_train_epoch_end(self, run_context: Any) -> None:
+    def on_train_epoch_end(self, run_context: ms.train.RunContext) -> None:
         results = run_context.original_args().get("eval_results")
         if self._monitor == "loss":
             self.step(self._loss_sum / self._losses)
@@ -141,7 +141,7 @@ class ReduceOnPlateau(ms.train.Callback):
             )
 
 
-def _adjustable(optimizer: Any) -> Any:
+def _adjustable(optimizer: nn.Optimizer) -> nn.Optimizer:
     rate = getattr(optimizer, "learning_rate", None)
     if not isinstance(rate, ms.Parameter) or rate.shape != ():
         raise TypeError(

@@ -7,7 +7,6 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 
 class Backlog:
@@ -16,7 +15,7 @@ class Backlog:
     def __init__(self) -> None:
         self._owner: int | None = None
 
-    def submit(self, function: Callable[..., None], *arguments: Any) -> None:
+    def submit(self, function: Callable[..., None], *arguments: object) -> None:
         if self._owner != os.getpid():  # A forked child has none of its parent's threads.
             self._executor = ThreadPoolExecutor(1, "ms_optim-rows")
             self._pending: deque[Future[None]] = deque()

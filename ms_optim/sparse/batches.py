@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import mindspore as ms
 import numpy as np
 
 from ms_optim.backends.memory import to_numpy
+from ms_optim.protocols import Tensor
+
+Ids = np.ndarray | Tensor | Sequence[object] | int
 
 MOST_IDS = 2**31 - 1  # The kernels number a batch's positions in 32 bits.
 SMALLEST_NORM = 1e-20  # What zero gradients count for: they still move a row that has momentum.
@@ -28,7 +31,7 @@ def out_of_range(ids: np.ndarray, rows: int) -> IndexError:
     )
 
 
-def id_array(ids: Any, rows: int) -> np.ndarray:
+def id_array(ids: object, rows: int) -> np.ndarray:
     """Contiguous int32 or int64 ids, all of them rows of the table."""
     array = ids.asnumpy() if isinstance(ids, ms.Tensor) else np.asarray(ids)
     if array.size and array.dtype.kind not in "iu":
@@ -41,7 +44,7 @@ def id_array(ids: Any, rows: int) -> np.ndarray:
     return usable
 
 
-def check_gradients(shape: tuple[int, ...], ids: Any, width: int) -> None:
+def check_gradients(shape: tuple[int, ...], ids: np.ndarray, width: int) -> None:
     if shape != (*ids.shape, width):
         raise ValueError(
             f"ids of shape {ids.shape} need gradient rows of shape {(*ids.shape, width)}, "
@@ -51,7 +54,7 @@ def check_gradients(shape: tuple[int, ...], ids: Any, width: int) -> None:
         raise ValueError(f"an update takes at most {MOST_IDS} ids, got {ids.size}")
 
 
-def gradient_array(gradients: Any) -> np.ndarray:
+def gradient_array(gradients: object) -> np.ndarray:
     """Contiguous float32 rows."""
     array = gradients if type(gradients) is np.ndarray else to_numpy(gradients)
     if array.dtype.kind not in "fiu":

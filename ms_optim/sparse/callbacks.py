@@ -5,19 +5,20 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from mindspore import ops
 
 
-def python_op(method: Callable[..., Any], shapes: Any, dtypes: Any, ordered: bool = False) -> Any:
+def python_op(
+    method: Callable[..., object], shapes: object, dtypes: object, ordered: bool = False
+) -> ops.Custom:
     """An op that runs a bound method. `ordered` keeps its place among reads and writes.
 
     The method must not touch a Tensor, not even its attributes: that waits for the running graph.
     """
     weak = weakref.WeakMethod(method)  # MindSpore never lets go of a function: tables would leak.
 
-    def call(*arrays: Any) -> Any:
+    def call(*arrays: object) -> object:
         alive = weak()
         assert alive is not None
         return alive(*arrays)

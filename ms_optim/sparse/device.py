@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import mindspore as ms
 import numpy as np
 
 from ms_optim import devices
 from ms_optim._mindspore import wait_for_queued_ops
 from ms_optim.backends import memory, transfer
-from ms_optim.sparse.batches import Waiting, check_gradients, gradient_array, id_array
+from ms_optim.protocols import Tensor
+from ms_optim.sparse.batches import Ids, Waiting, check_gradients, gradient_array, id_array
 from ms_optim.sparse.pages import copy_of, first_state
 from ms_optim.sparse.table import Table, weight_array
 from ms_optim.sparse.updates import gather_rows, update_for
@@ -30,14 +29,19 @@ class DeviceTable(Table):
     """
 
     def __init__(
-        self, weights: Any, optimizer: type, *, backend: str = "auto", **settings: Any
+        self,
+        weights: np.ndarray | Tensor,
+        optimizer: type,
+        *,
+        backend: str = "auto",
+        **settings: object,
     ) -> None:
         weights = weight_array(weights)
         super().__init__(weights.shape, optimizer, backend, settings)
-        arrays = [copy_of(weights), *first_state(self._step, self.shape)]
+        arrays = [copy_of(weights), *first_state(self._rule)]
         self._arrays = [memory.buffer(array) for array in arrays]
         self._count = np.zeros(1, np.int64)
-        self._update = update_for(self._step, self._arrays, self._requested, Waiting())
+        self._update = update_for(self._rule, self._arrays, self._requested, Waiting())
 
     @property
     def backend(self) -> str:
@@ -50,13 +54,13 @@ class DeviceTable(Table):
 
     @property
     def state(self) -> dict[str, ms.Parameter]:
-        return {slot.name: each for slot, each in list(zip(self._step.arrays, self._arrays))[1:]}
+        return dict(zip(self._rule.names[1:], self._arrays[1:]))
 
-    def gather(self, ids: Any) -> ms.Tensor:
+    def gather(self, ids: Ids) -> ms.Tensor:
         """The rows, of shape `ids.shape + (width,)`."""
         return gather_rows(self.weights, id_array(ids, self.shape[0]))
 
-    def update(self, ids: Any, gradients: Any) -> None:
+    def update(self, ids: Ids, gradients: ms.Tensor | np.ndarray) -> None:
         """Apply the rule once to each row in `ids`, given a gradient row for each id."""
         ids = id_array(ids, self.shape[0])
         if not isinstance(gradients, ms.Tensor) or devices.is_on_host(gradients):

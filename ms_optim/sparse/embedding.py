@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import mindspore as ms
@@ -14,27 +14,28 @@ from mindspore.common.initializer import initializer
 
 from ms_optim import devices
 from ms_optim.backends import cuda, memory
-from ms_optim.backends.fallback import fused_or_none, requested_backend
+from ms_optim.backends.fallback import fused_or_none
 from ms_optim.backends.fused.launch import PythonLaunch
 from ms_optim.backends.generated import EagerCell
-from ms_optim.engine.settings import checks
-from ms_optim.engine.state.windows import Window
+from ms_optim.compiler.codecs import Plain
 from ms_optim.language.nodes import Level, Slot
+from ms_optim.settings import checks
+from ms_optim.settings.options import requested_backend
 from ms_optim.sparse.batches import id_array
 from ms_optim.sparse.callbacks import python_op
 from ms_optim.sparse.device_mailbox import DeviceMailbox
-from ms_optim.sparse.entries import host_entry
 from ms_optim.sparse.host import HostTable
 from ms_optim.sparse.mailbox import TICKETS, Mailbox
 from ms_optim.sparse.pages import copy_of
 from ms_optim.sparse.table import weight_array
-from ms_optim.sparse.trace import WEIGHTS, array_name
 from ms_optim.sparse.updates import gather_rows
+from ms_optim.state.entries import Stored
+from ms_optim.state.windows import Window
 
 _INTEGERS = (ms.int32, ms.int64)
 
 
-def embedding_of(parameter: Any) -> Lookups | None:
+def embedding_of(parameter: object) -> Lookups | None:
     """The embedding that a Parameter is the handle of."""
     embedding = getattr(parameter, "_sparse_embedding", None)
     return (
@@ -87,7 +88,9 @@ class _Tracked(nn.Cell):
     def construct(self, rows: ms.Tensor, ids: ms.Tensor, handle: ms.Tensor) -> ms.Tensor:
         return rows
 
-    def bprop(self, rows: Any, ids: Any, handle: Any, out: Any, dout: Any) -> tuple[Any, ...]:
+    def bprop(
+        self, rows: ms.Tensor, ids: ms.Tensor, handle: ms.Tensor, out: ms.Tensor, dout: ms.Tensor
+    ) -> tuple[ms.Tensor, ...]:
         return dout, ids, self.post(ids, dout, handle)  # The first two lead nowhere.
 
 
@@ -145,7 +148,7 @@ class _HostRows(EagerCell):
             flushed=python_op(self._gather_flushed, shape, ms.float32, ordered=True),
         )
 
-    def _gather_flushed(self, ids: Any) -> np.ndarray:
+    def _gather_flushed(self, ids: np.ndarray) -> np.ndarray:
         self._table.flush()
         return self._table.gather(ids)
 
@@ -189,23 +192,24 @@ class Lookups(nn.Cell):
         """
         return self._mailbox.joined(self._mailbox.collect(memory.to_numpy(gradient)))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Lookups:
+    def __deepcopy__(self, memo: dict[int, object]) -> Lookups:
         twin = self._rebuilt(memo).set_train(self.training)
         for ours, theirs in zip(self.get_parameters(), twin.get_parameters()):
             theirs.name, theirs.requires_grad = ours.name, ours.requires_grad
             memo[id(ours)] = theirs
         return twin
 
-    def _rebuilt(self, memo: dict[int, Any]) -> Lookups:
+    def _rebuilt(self, memo: dict[int, object]) -> Lookups:
         raise NotImplementedError
 
     def extend_repr(self) -> str:
         return f"vocab_size={self.vocab_size}, embedding_size={self.embedding_size}"
 
 
-def _checked_padding(padding_idx: Any, rows: int) -> int | None:
-    padding_idx = checks.optional(checks.integer(at_least=0))("padding_idx", padding_idx)
-    if padding_idx is not None and padding_idx >= rows:
+def _checked_padding(padding_idx: object, rows: int) -> int | None:
+    if padding_idx is None:
+        return None
+    if (padding_idx := checks.integer(at_least=0)("padding_idx", padding_idx)) >= rows:
         raise ValueError(f"padding_idx must be below vocab_size, {rows}, got {padding_idx!r}")
     return padding_idx
 
@@ -228,7 +232,7 @@ class Embedding(Lookups):
         vocab_size: int,
         embedding_size: int,
         *,
-        embedding_table: Any = "normal",
+        embedding_table: object = "normal",
         padding_idx: int | None = None,
     ) -> None:
         super().__init__()
@@ -248,16 +252,37 @@ class Embedding(Lookups):
     def _parts(self) -> tuple[Mailbox, EagerCell]:
         table, device = self.embedding_table, devices.current()
         mailbox = fused_or_none(
-            requested_backend("auto") if device.is_cuda else "primitive",
+            requested_backend() if device.is_cuda else "primitive",
             lambda: DeviceMailbox(table.shape, self.padding_idx, device.stream()),
         ) or Mailbox(table.shape, self.padding_idx)
         if isinstance(mailbox, DeviceMailbox):
             table.__class__, table._mailbox = _ReportingTable, mailbox
         return mailbox, _DeviceRows(table, mailbox)
 
-    def _rebuilt(self, memo: dict[int, Any]) -> Embedding:
+    def _rebuilt(self, memo: dict[int, object]) -> Embedding:
         table = self.embedding_table
         return Embedding(*table.shape, embedding_table=table, padding_idx=self.padding_idx)
+
+
+@dataclass(frozen=True)
+class _HostArray:
+    """Shows one of a table's arrays to checkpoints, once it is up to date."""
+
+    table: HostTable
+    name: str
+
+    @property
+    def bytes(self) -> int:
+        return self.read().nbytes
+
+    def read(self) -> np.ndarray:
+        return self.table._saved_array(self.name).reshape(-1)
+
+    def write(self, values: np.ndarray) -> None:
+        np.copyto(self.read(), values)
+
+    def on_device(self, shape: tuple[int, ...]) -> None:
+        return None
 
 
 class HostEmbedding(Lookups):
@@ -277,14 +302,20 @@ class HostEmbedding(Lookups):
         if not isinstance(table, HostTable):
             raise TypeError(f"table must be a HostTable, got {type(table).__name__}")
         self.__dict__["table"] = table
-        for slot in (*table._step.arrays, Slot("step", Level.TENSOR, "int64")):
-            key = "embedding_table" if slot == WEIGHTS else f"table_{slot.name}"
-            entry = host_entry(key, slot, functools.partial(table._saved_array, array_name(slot)))
+        rule = table._rule
+        for name, slot in zip(
+            (*rule.names, "step"), (*rule.slots, Slot("step", Level.TENSOR, "int64"))
+        ):
+            key, place = (
+                "embedding_table" if name == "weights" else f"table_{name}",
+                _HostArray(table, name),
+            )
+            entry = Stored(key, name, table._saved_array(name).shape, Plain(slot), {slot: place})
             self.insert_param_to_cell(key, Window.onto(entry))
         self._connect(table.shape, _checked_padding(padding_idx, table.shape[0]))
 
     def _parts(self) -> tuple[Mailbox, EagerCell]:
         return Mailbox(self.table.shape, self.padding_idx), _HostRows(self.table)
 
-    def _rebuilt(self, memo: dict[int, Any]) -> HostEmbedding:
+    def _rebuilt(self, memo: dict[int, object]) -> HostEmbedding:
         return HostEmbedding(copy.deepcopy(self.table, memo), padding_idx=self.padding_idx)

@@ -16,7 +16,12 @@ _MOST_BLOCKS = 4096  # Enough to fill any card; a kernel's threads then take sev
 
 
 def mail_kernels() -> cuda.Module:
-    constants = {"TICKETS": TICKETS, "PATIENCE": PATIENCE, "SMALLEST_NORM": SMALLEST_NORM}
+    constants = {
+        "TICKETS": TICKETS,
+        "PATIENCE": PATIENCE,
+        "SMALLEST_NORM": SMALLEST_NORM,
+        "TEAM": cuda.WARP,
+    }
     headers = ("rows.h", "cuda_groups.h", "repeats.h", "cuda_mail.h")
     texts = [native_text(name, "ms_optim.sparse") for name in headers]
     return library.for_gpu("\n".join([*preamble(devices.GPU, constants), *texts]))

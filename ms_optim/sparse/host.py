@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ms_optim.backends.fallback import fused_or_none
-from ms_optim.engine.settings import checks
+from ms_optim.language.rule import Settings
+from ms_optim.protocols import Tensor
+from ms_optim.settings import checks
 from ms_optim.sparse.backlog import Backlog
-from ms_optim.sparse.batches import check_gradients, gradient_array, id_array
+from ms_optim.sparse.batches import Ids, check_gradients, gradient_array, id_array
 from ms_optim.sparse.kernel import HostKernel, described
-from ms_optim.sparse.numpy_rows import update_with_numpy
+from ms_optim.sparse.numpy_rows import NumpyUpdate
 from ms_optim.sparse.pages import SharedArrays, first_state, start_state
 from ms_optim.sparse.table import Table, weight_array
-from ms_optim.sparse.trace import shape_of
+
+_Storage = SharedArrays | list[np.ndarray]
+_Pickled = tuple[tuple[tuple[int, ...], type, str, Settings, int], _Storage]
 
 
 class HostTable(Table):
@@ -36,64 +38,69 @@ class HostTable(Table):
 
     def __init__(
         self,
-        weights: Any,
+        weights: np.ndarray | Tensor,
         optimizer: type,
         *,
         shared: bool = False,
         staleness: int = 0,
         backend: str = "auto",
-        **settings: Any,
+        **settings: object,
     ) -> None:
         weights = weight_array(weights)
         self._configure(weights.shape, optimizer, backend, settings, staleness)
         if checks.flag("shared", shared):
-            layout = [(shape_of(slot, self.shape), slot.dtype) for slot in self._step.arrays]
+            layout = [(self._rule.shape_of(slot), slot.dtype) for slot in self._rule.slots]
             self._attach(SharedArrays([*layout, ((1,), "int64")]))
             self._arrays[0][...] = weights
-            start_state(self._step, self._arrays[1:])
+            start_state(self._rule, self._arrays[1:])
         elif weights.flags.c_contiguous and weights.flags.writeable:
-            self._attach([weights, *first_state(self._step, self.shape), np.zeros(1, np.int64)])
+            self._attach([weights, *first_state(self._rule), np.zeros(1, np.int64)])
         else:
             raise ValueError("weights must be writable and C-contiguous; pass weights.copy()")
 
     def _configure(
-        self, shape: tuple[int, ...], optimizer: type, backend: str, settings: Any, staleness: int
+        self,
+        shape: tuple[int, ...],
+        optimizer: type,
+        backend: str,
+        settings: Settings,
+        staleness: int,
     ) -> None:
         super().__init__(shape, optimizer, backend, settings)
         self._configuration = (shape, optimizer, backend, settings)
         self.staleness = staleness
         self._backlog = Backlog()
-        self._kernel = fused_or_none(self._requested, lambda: HostKernel(self._step))
+        fused = fused_or_none(self._requested, lambda: HostKernel(self._rule))
+        self._kernel = fused or NumpyUpdate(self._rule)
 
-    def _attach(self, storage: SharedArrays | list[np.ndarray]) -> None:
+    def _attach(self, storage: _Storage) -> None:
         self._storage = storage
         *self._arrays, self._count = storage if isinstance(storage, list) else storage.arrays
         addresses = [array.ctypes.data for array in self._arrays]
-        self._places = described(self._step, self.shape, addresses), self._inputs.ctypes.data
+        self._places = described(self._rule, addresses), self._inputs.ctypes.data
 
-    def __getstate__(self) -> Any:
+    def __getstate__(self) -> _Pickled:
         self.flush()
         return (*self._configuration, self.staleness), self._storage
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> HostTable:
+    def __deepcopy__(self, memo: dict[int, object]) -> HostTable:
         _, optimizer, backend, settings = self._configuration
-        options: dict[str, Any] = {
-            "shared": isinstance(self._storage, SharedArrays),
-            "staleness": self.staleness,
-        }
-        twin = HostTable(np.array(self.weights), optimizer, backend=backend, **options, **settings)
+        options: Settings = {"shared": isinstance(self._storage, SharedArrays), **settings}
+        twin = HostTable(
+            np.array(self.weights), optimizer, staleness=self.staleness, backend=backend, **options
+        )
         for ours, theirs in zip((*self._arrays, self._count), (*twin._arrays, twin._count)):
             theirs[...] = ours
         return twin
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: _Pickled) -> None:
         self._configure(*state[0])
         self._attach(state[1])
 
     @property
     def backend(self) -> str:
         """`"fused"` or `"primitive"`: which one runs."""
-        return "fused" if self._kernel else "primitive"
+        return "fused" if isinstance(self._kernel, HostKernel) else "primitive"
 
     @property
     def staleness(self) -> int:
@@ -114,11 +121,11 @@ class HostTable(Table):
         """The state's own memory by name, once pending updates are in."""
         return {name: array for name, array in self._named_arrays().items() if name != "weights"}
 
-    def gather(self, ids: Any) -> np.ndarray:
+    def gather(self, ids: Ids) -> np.ndarray:
         """A copy of the rows, of shape `ids.shape + (width,)`. It waits for no pending update."""
         return np.asarray(self._arrays[0]).take(id_array(ids, self.shape[0]), 0)
 
-    def update(self, ids: Any, gradients: Any) -> None:
+    def update(self, ids: Ids, gradients: object) -> None:
         """Apply the rule once to each row in `ids`, given a gradient row for each id."""
         ids, gradients = id_array(ids, self.shape[0]), gradient_array(gradients)
         check_gradients(gradients.shape, ids, self.shape[1])
@@ -135,10 +142,10 @@ class HostTable(Table):
 
     def _apply(self, ids: np.ndarray, gradients: np.ndarray) -> None:
         self._set_inputs()
-        if self._kernel:
+        if isinstance(self._kernel, HostKernel):
             self._kernel.update(*self._places, ids, gradients.ctypes.data)
         else:
-            update_with_numpy(self._step, self._arrays, self._inputs, ids, gradients)
+            self._kernel.update(self._arrays, self._inputs, ids, gradients)
         self._count[0] += 1
 
     def _arrays_on_host(self) -> list[np.ndarray]:

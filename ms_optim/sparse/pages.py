@@ -10,12 +10,12 @@ import tempfile
 import weakref
 from collections.abc import Sequence
 from multiprocessing.reduction import DupFd
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from ms_optim.backends import memory
-from ms_optim.sparse.trace import RowStep, shape_of
+from ms_optim.sparse.rule import RowRule
 
 Layout = Sequence[tuple[tuple[int, ...], str]]  # Each array's shape and dtype.
 
@@ -46,15 +46,15 @@ def copy_of(weights: np.ndarray) -> np.ndarray:
     return copy
 
 
-def first_state(step: RowStep, shape: tuple[int, ...]) -> list[np.ndarray]:
+def first_state(rule: RowRule) -> list[np.ndarray]:
     """Each array but the weights, as it is before any update."""
-    arrays = [zeros(shape_of(slot, shape), slot.dtype) for slot in list(step.arrays)[1:]]
-    start_state(step, arrays)
+    arrays = [zeros(rule.shape_of(slot), slot.dtype) for slot in rule.slots[1:]]
+    start_state(rule, arrays)
     return arrays
 
 
-def start_state(step: RowStep, arrays: Sequence[np.ndarray]) -> None:
-    for array, first in zip(arrays, list(step.arrays.values())[1:]):
+def start_state(rule: RowRule, arrays: Sequence[np.ndarray]) -> None:
+    for array, first in zip(arrays, rule.first_values):
         if first:
             array[...] = first
 
@@ -66,13 +66,17 @@ def _nameless_file() -> int:
         return os.dup(file.fileno())
 
 
+class _Received(Protocol):
+    def detach(self) -> int: ...
+
+
 class SharedArrays:
     """Zeros that arrive as the same memory when `multiprocessing` pickles them.
 
     The memory has no name, so it ends with its last user, however that user ends.
     """
 
-    def __init__(self, layout: Layout, received: Any = None) -> None:
+    def __init__(self, layout: Layout, received: _Received | None = None) -> None:
         self._layout = layout
         self._file = _nameless_file() if received is None else received.detach()
         weakref.finalize(self, os.close, self._file)
@@ -90,5 +94,5 @@ class SharedArrays:
             for (shape, dtype), offset in zip(layout, offsets)
         ]
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[Layout, _Received]]:
         return SharedArrays, (self._layout, DupFd(self._file))

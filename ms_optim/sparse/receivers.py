@@ -15,13 +15,13 @@ from ms_optim.backends import cuda, memory
 from ms_optim.backends.fused.launch import PythonLaunch
 from ms_optim.backends.fused.launcher import Buffer
 from ms_optim.backends.generated import EagerCell
-from ms_optim.engine.settings.options import Options
-from ms_optim.engine.state.scalars import Scalars
+from ms_optim.language.rule import Settings
 from ms_optim.sparse.batches import SMALLEST_NORM, Waiting, summed_batch
 from ms_optim.sparse.callbacks import python_op
 from ms_optim.sparse.device_mailbox import DeviceMailbox
 from ms_optim.sparse.grouping import Grouping
 from ms_optim.sparse.mailbox import TICKETS, Mailbox, check_tickets
+from ms_optim.state.scalars import Scalars
 
 
 def _stand_in(value: float) -> np.ndarray:
@@ -30,16 +30,16 @@ def _stand_in(value: float) -> np.ndarray:
     return gradient
 
 
-def _calls(scalars: Scalars, options: Options) -> ms.Parameter:
+def _calls(scalars: Scalars, options: Settings) -> ms.Parameter:
     """The count of this window's calls. Without accumulation any will do, since none is read."""
-    return scalars["accumulated_calls" if options.accumulate > 1 else "global_step"]
+    return scalars["accumulated_calls" if options["accumulate"] > 1 else "global_step"]
 
 
 class HostReceiver(EagerCell):
     """Leaves the batch in `waiting`."""
 
     def __init__(
-        self, mailbox: Mailbox, waiting: Waiting, options: Options, scalars: Scalars
+        self, mailbox: Mailbox, waiting: Waiting, options: Settings, scalars: Scalars
     ) -> None:
         wide = memory.held_as("float64")
         dtypes = ms.float32, memory.DTYPES[wide]
@@ -49,6 +49,7 @@ class HostReceiver(EagerCell):
             _mailbox=mailbox,
             _waiting=waiting,
             _options=options,
+            _scalars=scalars,
             _wide=wide,
             _window=[],
             _usual=ms.Tensor(_stand_in(1)),
@@ -58,22 +59,22 @@ class HostReceiver(EagerCell):
         return self.op(tickets, self.calls + 0)
 
     def __call__(self, tickets: ms.Tensor) -> tuple[ms.Tensor, float]:
-        calls = self.calls.asnumpy().item() if self._options.accumulate > 1 else 0
+        calls = self.calls.asnumpy().item() if self._options["accumulate"] > 1 else 0
         sent = self._receive(memory.to_numpy(tickets), calls)
         return self._usual if sent == 1 else ms.Tensor(_stand_in(sent)), sent
 
     def _receive_in_graph(self, tickets: np.ndarray, calls: np.ndarray) -> tuple[np.ndarray, ...]:
-        is_accumulating = self._options.accumulate > 1
+        is_accumulating = self._options["accumulate"] > 1
         sent = self._receive(tickets, np.asarray(calls).item() if is_accumulating else 0)
         return _stand_in(sent), np.array([sent], self._wide)
 
     def _receive(self, tickets: np.ndarray, calls: int) -> float:
         lookups = self._mailbox.collect(tickets)
         self._window[:] = [*(self._window if calls else ()), *lookups]
-        is_due = calls + 1 >= self._options.accumulate
+        is_due = calls + 1 >= self._options["accumulate"]
         ids, gradients = self._mailbox.joined(self._window if is_due else [])
         self._waiting.ids, self._waiting.gradients = ids, gradients
-        if not (ids.size and self._options.needs_norm):
+        if not (ids.size and "grad_norm" in self._scalars):
             return float(ids.size > 0)
         with np.errstate(all="ignore"):
             summed = summed_batch(ids, gradients)[1]
@@ -84,12 +85,13 @@ class DeviceReceiver(EagerCell):
     """Leaves the batch in `grouping`."""
 
     def __init__(
-        self, mailbox: DeviceMailbox, grouping: Grouping, options: Options, scalars: Scalars
+        self, mailbox: DeviceMailbox, grouping: Grouping, options: Settings, scalars: Scalars
     ) -> None:
         super().__init__(
             _mailbox=mailbox,
             _grouping=grouping,
             _options=options,
+            _scalars=scalars,
             _window=cuda.Memory(16, devices.current().stream()),
         )
         fixed = _calls(scalars, options), scalars["veto"]
@@ -103,8 +105,12 @@ class DeviceReceiver(EagerCell):
     def _receive(self, buffers: list[Buffer], stream: int | None) -> None:
         (calls, veto, tickets, stand_in, sent), options = buffers, self._options
         check_tickets(tickets.shape)
-        counted_at = calls.address if options.accumulate > 1 else 0
+        counted_at = calls.address if options["accumulate"] > 1 else 0
         rest = [tickets.address, counted_at, veto.address, stand_in.address, sent.address]
         self._mailbox.queue_collect(
-            self._grouping, self._window, [*rest, options.accumulate], options.needs_norm, stream
+            self._grouping,
+            self._window,
+            [*rest, options["accumulate"]],
+            "grad_norm" in self._scalars,
+            stream,
         )

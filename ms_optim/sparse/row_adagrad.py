@@ -1,26 +1,9 @@
 """DGL-KE's optimizer."""
 
-from __future__ import annotations
-
-from typing import Any
-
-from ms_optim.engine.settings import checks
-from ms_optim.engine.settings.recipe import Recipe, Settings
-from ms_optim.language.rule import Rule, State
-from ms_optim.rules.row_adagrad import row_adagrad
+from ms_optim.arguments import NonNegative, Options, Params, Positive, Unpack
+from ms_optim.language import Described, Functions, Scope, Settings, State, X
 from ms_optim.sparse.optimizer import RowUpdates
-from ms_optim.sparse.trace import StandIn
-
-_RULE = Rule(row_adagrad, (State("accum", per="tensor", dtype="float32"),))
-
-
-def _for_tables_only(settings: Settings, parameter: Any) -> Rule:
-    if not isinstance(parameter, StandIn):
-        raise ValueError(
-            f"RowAdagrad updates sparse embeddings only, got the parameter {parameter.name!r}; "
-            'put that in a group with another "rule"'
-        )
-    return _RULE
+from ms_optim.sparse.rule import StandIn
 
 
 class RowAdagrad(RowUpdates):
@@ -42,9 +25,27 @@ class RowAdagrad(RowUpdates):
         **options: See `ms_optim.Optimizer`.
     """
 
-    _recipe = Recipe(_for_tables_only, {"eps": checks.POSITIVE})
-
     def __init__(
-        self, params: Any, learning_rate: Any = 0.01, eps: Any = 1e-10, **options: Any
+        self,
+        params: Params,
+        learning_rate: NonNegative = 0.01,
+        eps: Positive = 1e-10,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, options, learning_rate=learning_rate, eps=eps)
+        super().configure(locals())
+
+    states = (State("accum", per="tensor", dtype="float32"),)
+
+    @staticmethod
+    def settings_for(settings: Settings, parameter: Described) -> Settings:
+        if not isinstance(parameter, StandIn):
+            raise ValueError(
+                f"RowAdagrad updates sparse embeddings only, got the parameter {parameter.name!r}; "
+                'put that in a group with another "rule"'
+            )
+        return {}
+
+    @staticmethod
+    def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        s.accum = s.accum + s.mean_squares  # Of each repeat of the row, before `g` sums them.
+        return p - s.lr / (F.sqrt(s.accum) + s.eps) * g

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
-from typing import Any
 
 import mindspore as ms
 import numpy as np
 
-from ms_optim.backends.fallback import requested_backend
 from ms_optim.backends.memory import to_numpy
-from ms_optim.engine.settings.groups import default_settings
-from ms_optim.engine.settings.options import OPTION_NAMES
-from ms_optim.engine.settings.recipe import recipe_of, signature_defaults
-from ms_optim.engine.state.checkpoint import StateError
-from ms_optim.sparse.batches import id_array
-from ms_optim.sparse.trace import StandIn, array_name, trace_rows
+from ms_optim.language.rule import Settings
+from ms_optim.settings.declaration import REQUIRED, declaration_of, defaults_of
+from ms_optim.settings.groups import Group, default_settings
+from ms_optim.settings.options import OPTIONS, requested_backend
+from ms_optim.sparse.batches import Ids, id_array
+from ms_optim.sparse.rule import StandIn, row_rule
+from ms_optim.state.checkpoint import StateError
 
 
-def weight_array(weights: Any) -> np.ndarray:
+def weight_array(weights: object) -> np.ndarray:
     array = weights.asnumpy() if isinstance(weights, ms.Tensor) else weights
     if not isinstance(array, np.ndarray) or array.dtype != np.float32:
         found = getattr(array, "dtype", type(array).__name__)
@@ -29,40 +27,34 @@ def weight_array(weights: Any) -> np.ndarray:
     return array
 
 
-def _checked_settings(optimizer: Any, given: Mapping[str, Any], table: StandIn) -> dict[str, Any]:
-    recipe = recipe_of("optimizer", optimizer)
-    if options := sorted(OPTION_NAMES & given.keys()):
+def _checked_settings(optimizer: type, given: Settings, table: StandIn) -> Settings:
+    declaration = declaration_of("optimizer", optimizer)
+    if options := sorted(OPTIONS.keys() & given.keys()):
         raise TypeError(f"a table takes its rule's settings, but not the option {options[0]!r}")
-    settings = {**signature_defaults(optimizer), **given}
+    settings = {**defaults_of(optimizer), **given}
     for name, value in settings.items():
-        if value is inspect.Parameter.empty:
-            raise TypeError(f"{optimizer.__name__} needs the argument {name!r}")
         if isinstance(value, ms.nn.Cell):
             raise TypeError(f"{name} must be a number, a list or one of ms_optim.schedules")
-    checked = default_settings(recipe, settings)
-    if recipe.validate:
-        recipe.validate(checked)
-    return {
-        **checked,
-        **(recipe.per_parameter(checked, table, True) if recipe.per_parameter else {}),
-    }
+    known = {name: value for name, value in settings.items() if value is not REQUIRED}
+    group = Group(0, (), declaration, default_settings(declaration, known))
+    return {**group.settings, **group.overrides_for(table)}
 
 
 class Table:
-    """A subclass keeps the arrays of `_step`, and `_count`: an int64 array of one number."""
+    """A subclass keeps the arrays of `_rule`, and `_count`: an int64 array of one number."""
 
     _count: np.ndarray
 
     def __init__(
-        self, shape: tuple[int, ...], optimizer: Any, backend: str, given: Mapping[str, Any]
+        self, shape: tuple[int, ...], optimizer: type, backend: str, given: Mapping[str, object]
     ) -> None:
         self.shape = shape
         self._requested = requested_backend(backend)
-        stand_in = StandIn("table", shape)
-        settings = _checked_settings(optimizer, given, stand_in)
-        self._step = trace_rows(optimizer, stand_in, settings)
+        settings = _checked_settings(optimizer, given, StandIn("table", shape))
+        shares_t = getattr(optimizer, "_rows_share_t", False)
+        self._rule = row_rule(declaration_of("optimizer", optimizer), settings, shape, shares_t)
         numbers = {**settings, "t": lambda step: step + 1}
-        sources = [numbers[slot.name] for slot in self._step.inputs]
+        sources = [numbers[name] for name in self._rule.inputs]
         self._inputs = np.array([0.0 if callable(each) else each for each in sources], np.float64)
         self._changing = [(index, each) for index, each in enumerate(sources) if callable(each)]
 
@@ -89,17 +81,17 @@ class Table:
 
     def _named_arrays(self) -> dict[str, np.ndarray]:
         self.flush()
-        return dict(zip(map(array_name, self._step.arrays), self._arrays_on_host()))
+        return dict(zip(self._rule.names, self._arrays_on_host()))
 
     def _saved_array(self, name: str) -> np.ndarray:
         return {**self._named_arrays(), "step": self._count}[name]
 
-    def read_rows(self, ids: Any) -> dict[str, np.ndarray]:
+    def read_rows(self, ids: Ids) -> dict[str, np.ndarray]:
         """A copy of these rows of the weights and of each state, by name."""
         ids = id_array(ids, self.shape[0])
         return {name: array[ids] for name, array in self._named_arrays().items()}
 
-    def write_rows(self, ids: Any, rows: Mapping[str, Any]) -> None:
+    def write_rows(self, ids: Ids, rows: Mapping[str, object]) -> None:
         """Put in what `read_rows` gave, from this table or from one with the same rule."""
         ids = id_array(ids, self.shape[0])
         arrays = self._named_arrays()
@@ -113,7 +105,7 @@ class Table:
         arrays = {**self._named_arrays(), "step": self._count.reshape(())}
         return {name: array.copy() for name, array in arrays.items()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Load `state_dict()`'s result: all of it or, after an error, nothing."""
         arrays = {**self._named_arrays(), "step": self._count.reshape(())}
         shapes = {name: array.shape for name, array in arrays.items()}
@@ -123,7 +115,7 @@ class Table:
 
 
 def _fitting(
-    given: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]
+    given: Mapping[str, object], shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, np.ndarray]:
     if set(given) != set(shapes):
         raise StateError(f"this table holds {sorted(shapes)}, got {sorted(given)}")

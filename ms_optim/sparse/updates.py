@@ -21,9 +21,9 @@ from ms_optim.backends.fused.launch import PythonLaunch
 from ms_optim.backends.fused.launcher import Buffer
 from ms_optim.backends.generated import EagerCell
 from ms_optim.sparse.batches import Waiting
-from ms_optim.sparse.kernel import DeviceKernel, HostKernel, described
+from ms_optim.sparse.kernel import Described, DeviceKernel, HostKernel, described
 from ms_optim.sparse.primitive import PrimitiveUpdate
-from ms_optim.sparse.trace import RowStep
+from ms_optim.sparse.rule import RowRule
 
 _gather = ops.Gather()
 
@@ -41,17 +41,10 @@ def gather_rows(table: ms.Parameter, ids: np.ndarray) -> ms.Tensor:
 class FusedUpdate(EagerCell):
     name = "fused"
 
-    def __init__(self, step: RowStep, arrays: Sequence[ms.Parameter], waiting: Waiting) -> None:
-        device, shape = devices.current(), arrays[0].shape
-        kernel = HostKernel(step) if device.is_host else DeviceKernel(step, shape[1], device)
-        super().__init__(
-            kernel=kernel,
-            arrays=arrays,
-            _step=step,
-            _shape=shape,
-            _waiting=waiting,
-            _device=device,
-        )
+    def __init__(self, rule: RowRule, arrays: Sequence[ms.Parameter], waiting: Waiting) -> None:
+        device = devices.current()
+        kernel = HostKernel(rule) if device.is_host else DeviceKernel(rule, device)
+        super().__init__(kernel=kernel, arrays=arrays, _rule=rule, _waiting=waiting, _device=device)
         self.__dict__["launch"] = PythonLaunch(self._update_waiting, arrays)
 
     def construct(self, inputs: tuple[ms.Tensor, ...]) -> ms.Tensor:
@@ -80,9 +73,9 @@ class FusedUpdate(EagerCell):
         *inputs, applied, _ = (each.address for each in buffers[len(self.arrays) :])
         self.kernel.queue_update(self._table(buffers), inputs, applied, stream)
 
-    def _table(self, buffers: list[Buffer]) -> ctypes.Array[ctypes.c_int64]:
+    def _table(self, buffers: list[Buffer]) -> Described:
         addresses = [each.address for each in buffers[: len(self.arrays)]]
-        return described(self._step, self._shape, addresses)
+        return described(self._rule, addresses)
 
     def _update(
         self,
@@ -105,7 +98,7 @@ class FusedUpdate(EagerCell):
 
 
 def update_for(
-    step: RowStep, arrays: Sequence[ms.Parameter], backend: str, waiting: Waiting
+    rule: RowRule, arrays: Sequence[ms.Parameter], backend: str, waiting: Waiting
 ) -> FusedUpdate | PrimitiveUpdate:
-    fused = fused_or_none(backend, lambda: FusedUpdate(step, arrays, waiting))
-    return PrimitiveUpdate(step, arrays, waiting) if fused is None else fused
+    fused = fused_or_none(backend, lambda: FusedUpdate(rule, arrays, waiting))
+    return PrimitiveUpdate(rule, arrays, waiting) if fused is None else fused

@@ -105,7 +105,7 @@ def test_bytes_of_state(state_dtype, most):
     optimizer = ms_optim.AdamW(support.parameters([(1000, 300)]), state_dtype=state_dtype)
     buffers = [
         each
-        for bucket in optimizer._plan.backend.layout.buckets
+        for bucket in optimizer._built.backend.layout.buckets
         for each in bucket.buffers.values()
     ]
     assert sum(each.nbytes for each in buffers) / 300_000 <= most

@@ -1,5 +1,6 @@
 """What can be known of the kernels' speed without a card: their registers and their accesses."""
 
+import locale
 import re
 
 import mindspore as ms
@@ -69,6 +70,16 @@ def test_a_card_newer_than_nvrtc_gets_its_newest_ptx():
     assert 80 <= nvrtc.for_capability(199).architecture < 199
     with pytest.raises(ms_optim.FusedUnavailableError, match=r"compute capability 3\.5"):
         nvrtc.for_capability(35)
+
+
+def test_compiling_leaves_the_locale_alone():
+    before = locale.setlocale(locale.LC_CTYPE)
+    try:
+        chosen = locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
+        assert nvrtc.translate("")[0]
+        assert locale.setlocale(locale.LC_CTYPE) == chosen
+    finally:
+        locale.setlocale(locale.LC_CTYPE, before)
 
 
 def refuse_the_module(ptx):

@@ -35,17 +35,17 @@ def test_no_fallback_is_in_use():
 def test_the_checks_in_python_stand_in_for_the_native_ones(monkeypatch):
     native = ms_optim.Adam(support.parameters(), backend="fused")
     expected, gradients = support.run(native, 3), [weight * 2 for weight in native.parameters]
-    assert native._plan.backend.only.ran_as_usual(gradients)
+    assert native._built.backend.only.ran_as_usual(gradients)
     monkeypatch.setattr(launcher(), "reads_tensors", False)
     plain = ms_optim.Adam(support.parameters(), backend="fused")
     support.assert_same(support.run(plain, 3), expected)
-    assert not plain._plan.backend.only.ran_as_usual(gradients)
+    assert not plain._built.backend.only.ran_as_usual(gradients)
 
 
 @pytest.mark.skipif(ms.__version__ != "2.10.0", reason="other versions use the checks in Python")
 def test_the_native_checks_see_a_fault_in_any_place():
     weights = support.parameters([(2, 3)] * 37)
-    inspects = ms_optim.SGD(weights, backend="fused")._plan.backend.only.ran_as_usual
+    inspects = ms_optim.SGD(weights, backend="fused")._built.backend.only.ran_as_usual
     gradients = [weight * 2 for weight in weights]
     faults = [None, 1.0, gradients[0].T, (gradients[0].T * 1).T, gradients[0].astype(ms.int32)]
     for index, weight in enumerate(weights):

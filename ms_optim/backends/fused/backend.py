@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+import mindspore as ms
 
 from ms_optim import devices
 from ms_optim._mindspore import without_gradients
@@ -11,42 +14,63 @@ from ms_optim.backends import cuda, memory
 from ms_optim.backends.base import Backend
 from ms_optim.backends.calls import Temporaries, emit_calls
 from ms_optim.backends.fused import library, tables
-from ms_optim.backends.fused.emit import Segment, emit
+from ms_optim.backends.fused.c_text import native_text, preamble
+from ms_optim.backends.fused.emit import Code, Segment
 from ms_optim.backends.fused.launch import Launch, no_gradient
 from ms_optim.backends.fused.launcher import Kernels
 from ms_optim.backends.generated import EagerCell, Source, sequence
 from ms_optim.backends.gradients import Checked
 from ms_optim.backends.layout import Layout
-from ms_optim.backends.passes import Timetable, arrange
-from ms_optim.backends.program import Program, is_external
+from ms_optim.compiler.passes import Tick, tick_of
+from ms_optim.compiler.program import Program
 from ms_optim.language.nodes import Slot
 
+PREFETCH_BYTES = 2048  # How far a CPU pass reads ahead.
 _TABLES = 5  # The inputs that precede the scalars; see `Input` in native/call.h.
-_Key = tuple[int, Slot]
+
+
+def _stages(segment: Segment) -> list[tuple[str, list[int]]]:
+    """A kernel for each pass, and one for the scalar stages between two passes."""
+    runs = groupby(segment.stages, lambda time: time if tick_of(time) is Tick.ELEMENT else None)
+    return [("SCALARS" if time is None else "PASS", list(times)) for time, times in runs]
+
+
+def _calls(times: list[int]) -> str:
+    return " ".join(f"ON_{tick_of(time).name}(stage{time})" for time in times)
+
+
+def source_of(code: Code, device: devices.Device) -> str:
+    start = preamble(device, {**code.sizes, "PREFETCH_BYTES": PREFETCH_BYTES, "TEAM": cuda.THREADS})
+    driver = "cuda_launch.h" if device.is_cuda else "cpu_launch.h"
+    lines = [*start, native_text("call.h"), native_text(driver), *code.functions]
+    for number, segment in enumerate(code.segments):
+        kernels = [f"{kind}({times[0]}, {_calls(times)})" for kind, times in _stages(segment)]
+        lines.append(f"SEGMENT({number}, {' '.join(kernels)})")
+    return "\n".join(lines)
 
 
 class FusedBackend(Backend):
     name = "fused"
 
-    def __init__(self, program: Program) -> None:
-        device = devices.current()
-        timetable = arrange(program)
-        code = emit(program, timetable)
-        built = (library.for_gpu if device.is_cuda else library.for_cpu)(code.source(device))
-        super().__init__(program, Layout(program, for_ops=False))
-        self.__dict__.update(
-            code=code, built=built, launches=[], stand_ins=(no_gradient(),) * len(program.members)
-        )
-        self.__dict__["body"] = self._write_body(program, timetable)
-        self.__dict__["only"] = self.launches[0] if len(code.segments) == 1 else None
+    def __init__(
+        self, program: Program, weights: Sequence[ms.Parameter], scalars: Sequence[ms.Parameter]
+    ) -> None:
+        device, code = devices.current(), Code(program)
+        text = source_of(code, device)
+        built = library.for_gpu(text) if device.is_cuda else library.for_cpu(text)
+        super().__init__(weights, Layout(program, for_ops=False))
+        stand_ins = (no_gradient(),) * len(weights)
+        self.__dict__.update(text=text, built=built, launches=[], stand_ins=stand_ins)
+        self.__dict__["body"] = self._write_body(program, code, scalars)
+        self.__dict__["only"] = None if code.segments[0].calls else self.launches[0]
 
-    def __call__(self, gradients: Any) -> Any:
+    def __call__(self, gradients: object) -> None:
         if self.only is None or not self.only.ran_as_usual(gradients):
             super().__call__(gradients)
 
-    def run_eagerly(self, gradients: Checked) -> Any:
+    def run_eagerly(self, gradients: Checked) -> None:
         with without_gradients():
-            return self.body(gradients, ())
+            self.body(gradients, ())
 
     def retire(self) -> None:
         for launch in self.launches:
@@ -56,76 +80,62 @@ class FusedBackend(Backend):
         if not isinstance(self.built, cuda.Module):
             function = self.built[f"Segment{len(self.launches)}"]
             return Kernels(ctypes.cast(function, ctypes.c_void_p).value or 0, chunks)
-        stages = [(f"run_{name}", chunks if is_pass else 1) for name, is_pass in segment.stages]
-        receiving = [("receive", 1)] * (2 if segment.stages[0][1] else 1)
-        return Kernels(on_gpu=[(self.built.function(name), n) for name, n in receiving + stages])
+        stages = _stages(segment)
+        queued = [("receive", 1)] * (2 if stages[0][0] == "PASS" else 1)
+        queued += [
+            (f"{kind}_{times[0]}", chunks if kind == "PASS" else 1) for kind, times in stages
+        ]
+        return Kernels(on_gpu=[(self.built.function(name), blocks) for name, blocks in queued])
 
-    def _write_body(self, program: Program, timetable: Timetable) -> EagerCell:
+    def _write_body(
+        self, program: Program, code: Code, scalars: Sequence[ms.Parameter]
+    ) -> EagerCell:
         source, token = Source(), ""
         temporaries: Temporaries = {}
-        weights = self.checker.weights
-        shared = [
-            memory.buffer(table)
-            for table in (
-                tables.chunks(program),
-                tables.numbers(program, self.code),
-                tables.workspace(program, self.code),
-            )
-        ]
-        for segment in self.code.segments:
-            if segment.is_ops:
-                for time in segment.times:
-                    emit_calls(source, self.layout, timetable, time, temporaries, program.ranks)
-                continue
-            kept, taken, made = self._slots_in(timetable, segment.times)
-            first_buffer = _TABLES + len(program.scalars)
-            first_weight = first_buffer + len(kept)
-            inputs = {key: index for index, key in enumerate(kept, first_buffer)}
-            inputs.update(
-                {
-                    key: index
-                    for index, key in enumerate(taken + made, first_weight + 2 * len(weights))
-                }
-            )
-            count = first_weight + 2 * len(weights) + len(taken + made) + 1
-            leading = [
-                memory.buffer(
-                    tables.tensors(program, self.layout, self.code, first_weight, inputs)
-                ),
-                *shared,
+        weights, buckets = self.checker.weights, self.layout.buckets
+        shared = (
+            tables.chunks(program),
+            tables.numbers(program, code),
+            tables.workspace(program, code),
+        )
+        shared_buffers = list(map(memory.buffer, shared))
+        for segment in code.segments:
+            kept = self._in_buckets({**segment.read, **segment.written}, temporary=False)
+            taken = self._in_buckets(segment.read, temporary=True)
+            made = self._in_buckets(segment.written, temporary=True)
+            first_weight = _TABLES + len(scalars) + len(kept)
+            count = first_weight + 2 * len(weights) + len(taken + made)
+            inputs = dict(zip(kept, range(first_weight - len(kept), first_weight)))
+            inputs.update(zip(taken + made, range(first_weight + 2 * len(weights), count)))
+            buffers = [
+                memory.buffer(tables.tensors(program, self.layout, code, first_weight, inputs)),
+                *shared_buffers,
                 memory.buffer(memory.zeros(2 * count, "int64")),  # A GPU's copy of the addresses.
-                *program.scalars.values(),
-                *(self.layout.buckets[bucket].buffers[slot] for bucket, slot in kept),
+                *scalars,
+                *(buckets[bucket].buffers[slot] for bucket, slot in kept),
             ]
             forms = [
-                [((self.layout.buckets[bucket].count(slot),), slot.dtype) for bucket, slot in keys]
+                [((buckets[bucket].count(slot),), slot.dtype) for bucket, slot in keys]
                 for keys in (taken, made)
             ]
-            launch = Launch(self._kernels(segment, shared[0].shape[0]), leading, weights, *forms)
+            launch = Launch(self._kernels(segment, len(shared[0])), buffers, weights, *forms)
             self.launches.append(launch)
             results = source.effect(
                 launch, "gradients", sequence([temporaries[key] for key in taken])
             )
             temporaries.update({key: f"{results}[{index}]" for index, key in enumerate(made)})
             token = f"{results}[{len(made)}]"
+            for works in segment.calls:
+                emit_calls(source, self.layout, works, temporaries, program.ranks)
         return source.build(token)
 
-    def _slots_in(
-        self, timetable: Timetable, times: list[int]
-    ) -> tuple[list[_Key], list[_Key], list[_Key]]:
-        """The buffers that a launch uses, the temporaries it takes, and those it makes."""
-        kept: dict[_Key, None] = {}
-        taken: dict[_Key, None] = {}
-        made: dict[_Key, None] = {}
-        for bucket in self.layout.buckets:
-            for work in filter(None, map(timetable.kernels[bucket.kernel].get, times)):
-                read = [
-                    found.attr
-                    for found in (*work.values, *work.needed)
-                    if found.op in ("load", "reload")
-                ]
-                for slots, temporary in ((read, taken), ([s.slot for s in work.stores], made)):
-                    for slot in slots:
-                        if not is_external(slot) and bucket.count(slot):
-                            (temporary if slot.temporary else kept)[bucket.index, slot] = None
-        return list(kept), list(taken), list(made)
+    def _in_buckets(
+        self, used: Iterable[tuple[int, Slot]], temporary: bool
+    ) -> list[tuple[int, Slot]]:
+        """From kernels' slots to those of the buckets that have any values for them."""
+        return [
+            (bucket.index, slot)
+            for bucket in self.layout.buckets
+            for kernel, slot in used
+            if kernel == bucket.kernel and slot.temporary == temporary and bucket.count(slot)
+        ]

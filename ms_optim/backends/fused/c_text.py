@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from importlib import resources
 
 from ms_optim import devices
 from ms_optim.backends.fused.compilers import FusedUnavailableError
-from ms_optim.language.nodes import Node, is_element
+from ms_optim.language.nodes import Node
 
 C_TYPES = {
     "float32": "float",
@@ -20,8 +20,8 @@ C_TYPES = {
     "int32": "int32_t",
 }
 _LANGUAGE = {
-    devices.CPU: ("basics.h", "cpu_lanes.h", "values.h", "thread_pool.h"),
-    devices.GPU: ("basics.h", "cuda_lanes.h", "values.h"),
+    devices.CPU: ("basics.h", "cpu_lanes.h", "values.h", "cpu_loops.h", "thread_pool.h"),
+    devices.GPU: ("basics.h", "cuda_lanes.h", "values.h", "cuda_loops.h"),
 }
 
 
@@ -36,20 +36,6 @@ def literal(value: float | bool) -> str:
 def operation(found: Node, args: Iterable[str]) -> str:
     dtype = f"<{C_TYPES[found.attr]}>" if found.op == "round" else ""
     return f"op_{found.op}{dtype}({', '.join(args)})"
-
-
-def element_operation(
-    found: Node, vector: Callable[[Node], str], scalar: Callable[[Node], str]
-) -> str:
-    """A condition or an exponent that all elements share stays a scalar, for a cheaper form."""
-    uniform = {"where": 0, "pow": 1}.get(found.op)
-    return operation(
-        found,
-        [
-            scalar(arg) if position == uniform and not is_element(arg) else vector(arg)
-            for position, arg in enumerate(found.args)
-        ],
-    )
 
 
 def block(head: str, lines: Iterable[str], tail: str = "") -> list[str]:

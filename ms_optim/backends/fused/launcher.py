@@ -93,7 +93,9 @@ class Launcher:
         """A GPU tensor over memory that it does not own. Unlike a view, ops can assign to it."""
         kind = memory.numpy_dtype(dtype)
         span = (ctypes.c_char * (int(np.prod(shape)) * kind.itemsize)).from_address(address)
-        lender = ms.Tensor.from_numpy(np.ndarray(shape, kind, memoryview(span)))  # The host never reads it.
+        lender = ms.Tensor.from_numpy(
+            np.ndarray(shape, kind, memoryview(span))
+        )  # The host never reads it.
         borrower = _mindspore.empty(shape, memory.DTYPES[dtype])
         devices.current().wait_to_launch(borrower)
         self.with_gil.Lend(py_object(lender), py_object(borrower))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import locale
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,11 +59,14 @@ def translate(source: str, *flags: str) -> tuple[bytes | None, str]:
         return text.value
 
     library.nvrtcCreateProgram(byref(program), source.encode(), b"kernel.cu", 0, None, None)
+    users_locale = locale.setlocale(locale.LC_ALL)
     try:
         listed = (c_char_p * len(options))(*options)
         failed = library.nvrtcCompileProgram(program, len(options), listed)
         return None if failed else fetched("PTX"), fetched("ProgramLog").decode(errors="replace")
     finally:
+        # NVRTC leaves the "C" locale behind, under which `open()` reads files as ASCII.
+        locale.setlocale(locale.LC_ALL, users_locale)
         library.nvrtcDestroyProgram(byref(program))
 
 

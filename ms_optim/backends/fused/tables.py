@@ -10,7 +10,7 @@ import numpy as np
 from ms_optim.backends import memory
 from ms_optim.backends.fused.emit import Code
 from ms_optim.backends.layout import Layout
-from ms_optim.backends.program import Program
+from ms_optim.compiler.program import Program
 from ms_optim.language.nodes import Level, Slot
 
 CHUNK = 16384  # Elements. Fixed, because it decides the order in which sums are added.
@@ -31,10 +31,10 @@ def chunks(program: Program) -> np.ndarray:
 
 
 def numbers(program: Program, code: Code) -> np.ndarray:
-    """The code's constants, then each group's settings; the step fills in those that change."""
+    """The code's constants, then each row's settings; the step fills in those that change."""
     settings = [
-        group[name].attr if name in group and group[name].level is Level.CONSTANT else 0.0
-        for group in program.groups
+        row[name].attr if name in row and row[name].level is Level.CONSTANT else 0.0
+        for row in program.settings
         for name in code.settings
     ]
     return np.array([*code.numbers, *settings, 0.0], np.float64)
@@ -61,7 +61,7 @@ def tensors(
     """The header, a row for each tensor, and for each bucket the input that holds each slot."""
     members, counts = program.members, _chunk_counts(program)
     bindings = [
-        [inputs.get((bucket.index, slot), 0) for slot in code.slots[bucket.kernel]]
+        [inputs.get((bucket.index, slot), 0) for slot in code.kernels[bucket.kernel].slots]
         for bucket in layout.buckets
     ]
     starts = list(
@@ -73,7 +73,7 @@ def tensors(
     ):
         table += [
             member.kernel,
-            member.group,
+            member.row,
             member.key,
             first_weight + index,
             first_weight + len(members) + index,

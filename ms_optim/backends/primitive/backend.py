@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import mindspore as ms
 import numpy as np
@@ -13,23 +13,50 @@ from ms_optim import devices
 from ms_optim._mindspore import without_gradients
 from ms_optim.backends import memory, transfer
 from ms_optim.backends.base import Backend
-from ms_optim.backends.generated import OwnGraph
+from ms_optim.backends.calls import Temporaries, emit_calls
+from ms_optim.backends.generated import OwnGraph, Source
 from ms_optim.backends.gradients import Checked
 from ms_optim.backends.layout import Layout
 from ms_optim.backends.primitive import operations as op
-from ms_optim.backends.primitive.step import StepWriter
-from ms_optim.backends.program import Program
+from ms_optim.backends.primitive.bucket import BucketOps
+from ms_optim.backends.primitive.step import OpsRenderer, StepOps
+from ms_optim.compiler.passes import Work
+from ms_optim.compiler.program import Program
 
 _assert = ops.Assert()
+
+
+class _Dense(OpsRenderer):
+    def __init__(
+        self,
+        program: Program,
+        layout: Layout,
+        weights: Sequence[ms.Parameter],
+        scalars: Sequence[ms.Parameter],
+    ) -> None:
+        source = Source()
+        held = {each.slot: source.ref(scalar) for each, scalar in zip(program.scalars, scalars)}
+        step, self.layout = StepOps(source, program, held), layout
+        self.temporaries: Temporaries = {}
+        stacks = [
+            (bucket.kernel, BucketOps(step, bucket, weights, self.temporaries), bucket.elements)
+            for bucket in layout.buckets
+        ]
+        super().__init__(step, stacks)
+
+    def call(self, works: Mapping[int, Work]) -> None:
+        emit_calls(self.step.source, self.layout, works, self.temporaries, self.step.program.ranks)
 
 
 class PrimitiveBackend(Backend):
     name = "primitive"
 
-    def __init__(self, program: Program) -> None:
-        _refuse_missing_kernels(program)
-        super().__init__(program, Layout(program, for_ops=True))
-        step = StepWriter(program, self.layout).write()
+    def __init__(
+        self, program: Program, weights: Sequence[ms.Parameter], scalars: Sequence[ms.Parameter]
+    ) -> None:
+        _refuse_missing_kernels(weights)
+        super().__init__(weights, Layout(program, for_ops=True))
+        step = _Dense(program, self.layout, weights, scalars).cell()
         self.__dict__.update(
             step=step,
             stand_ins=self.checker.weights,
@@ -49,7 +76,7 @@ class PrimitiveBackend(Backend):
     def retire(self) -> None:
         transfer.write(self.is_current, 0)
 
-    def run_eagerly(self, gradients: Checked) -> Any:
+    def run_eagerly(self, gradients: Checked) -> None:
         present = tuple(gradient is not None for gradient in gradients)
         filled = tuple(
             memory.tensor_of(np.zeros(weight.shape, np.float32), memory.DTYPE_NAMES[weight.dtype])
@@ -58,7 +85,7 @@ class PrimitiveBackend(Backend):
             for weight, gradient in zip(self.stand_ins, gradients)
         )
         with without_gradients():
-            return self._alone(filled, self._presence(present))
+            self._alone(filled, self._presence(present))
 
 
 def _plain(gradient: ms.Tensor) -> ms.Tensor:
@@ -66,10 +93,10 @@ def _plain(gradient: ms.Tensor) -> ms.Tensor:
     return ms.Tensor(gradient) if isinstance(gradient, ms.Parameter) else gradient
 
 
-def _refuse_missing_kernels(program: Program) -> None:
-    for member in program.members:
-        if member.parameter.dtype == ms.bfloat16 and not devices.current().has_bfloat16_ops:
+def _refuse_missing_kernels(weights: Sequence[ms.Parameter]) -> None:
+    for weight in weights:
+        if weight.dtype == ms.bfloat16 and not devices.current().has_bfloat16_ops:
             raise TypeError(
-                f"no op of MindSpore's can read {member.parameter.name!r}, since it has no bfloat16 "
+                f"no op of MindSpore's can read {weight.name!r}, since it has no bfloat16 "
                 f'kernels on {devices.current().name}; use backend="fused"'
             )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import mindspore as ms
 import numpy as np
@@ -27,7 +27,7 @@ def minimum(x: Tensor, y: Tensor) -> Tensor:
     return select(_or(x < y, _unequal(x, x)), x, y)
 
 
-ELEMENTWISE: dict[str, Any] = {
+ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "add": ops.Add(),
     "sub": ops.Sub(),
     "mul": ops.Mul(),
@@ -122,7 +122,7 @@ def noise(seed: Tensor, start: int, stop: int) -> Tensor:
     return cast(_shifted(bits, 8), ms.float32) / 16777216.0
 
 
-def stochastic_bfloat16(x: Tensor, uniform: Tensor, wide: Any) -> Tensor:
+def stochastic_bfloat16(x: Tensor, uniform: Tensor, wide: ms.dtype) -> Tensor:
     size = cast(_abs(x), wide)
     two = ops.ones_like(size) * 2
     # No op shows a float's bits. The nudge keeps a power of two's logarithm from falling short.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ms_optim.engine.sharding.partition import Runs
+from ms_optim.compiler.program import Runs
 from ms_optim.engine.sharding.ranks import Ranks
 
 LARGEST_MESSAGE = 1 << 24  # Elements, from all ranks together: bounds the memory of a gather.

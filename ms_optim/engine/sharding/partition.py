@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from ms_optim.backends import memory
-from ms_optim.backends.program import Kernel, Member
+from ms_optim.compiler.program import Kernel, Member, Runs
 from ms_optim.language.nodes import BLOCK, Level
 
-Run = tuple[int, int]  # From and up to, in the flattened tensor.
-Runs = tuple[Run, ...]  # One for each rank.
 NOTHING = (0, 0)
 _WORK = 1 / 64  # Bytes that an element counts for besides its state, to spread stateless rules.
 

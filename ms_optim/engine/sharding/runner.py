@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import mindspore as ms
 from mindspore import ops
@@ -15,46 +15,45 @@ from ms_optim.backends import transfer
 from ms_optim.backends.exchange import Fence, OrderedAllGather
 from ms_optim.backends.generated import EagerCell, Source, sequence
 from ms_optim.backends.primitive import operations as op
-from ms_optim.engine.plan import Plan
+from ms_optim.compiler.program import Runs
+from ms_optim.engine.built import Built
 from ms_optim.engine.runner import Runner
-from ms_optim.engine.settings.rates import Rates
 from ms_optim.engine.sharding.messages import HostGather, Piece, plan_messages
-from ms_optim.engine.sharding.partition import Runs
 from ms_optim.engine.sharding.ranks import Ranks
-from ms_optim.engine.state.scalars import Scalars
 
+_Key = TypeVar("_Key")
 _slice, _concat, _zeros = ops.Slice(), ops.Concat(0), ops.Zeros()
 
 
 @ms.no_inline
-def _in_a_graph_of_its_own(function: Any, argument: Any) -> Any:
+def _in_a_graph_of_its_own(function: Callable[[_Key], ms.Tensor], argument: _Key) -> ms.Tensor:
     return function(argument)
 
 
 class ShardedRunner(Runner):
-    def __init__(self, plan: Plan, scalars: Scalars, rates: Rates) -> None:
-        super().__init__(plan, scalars, rates)
+    def __init__(self, built: Built) -> None:
+        super().__init__(built)
         self.__dict__.update(
             fence=Fence(),
-            gather=_WeightGather(plan, often_idle="accumulated_calls" in scalars),
+            gather=_WeightGather(built, often_idle="accumulated_calls" in built.scalars),
             _in_place=[
-                (weights, HostGather(runs, plan.ranks))
-                for weights, runs in _grouped(plan, lambda weight: weight.itemsize).values()
+                (weights, HostGather(runs, built.ranks))
+                for weights, runs in _grouped(built, lambda weight: weight.itemsize).values()
             ],
         )
 
-    def construct(self, gradients: Any) -> ms.Tensor:
+    def construct(self, gradients: Sequence[ms.Tensor | None]) -> ms.Tensor:
         # The order of a graph's AllReduces follows from all of its nodes. Inlined, the shares
         # would change it from rank to rank, and one gradient would be added to another.
         return _in_a_graph_of_its_own(self.update_and_gather, gradients)
 
-    def update_and_gather(self, gradients: Any) -> ms.Tensor:
+    def update_and_gather(self, gradients: Sequence[ms.Tensor | None]) -> ms.Tensor:
         # Or a rank would drop the AllReduce of a gradient that it has no use for.
         self.fence(tuple([each for each in gradients if each is not None]))
         # A graph that reads a weight before and after a write copies it; bfloat16 has no such op.
         return _in_a_graph_of_its_own(self.gather, super().construct(gradients))
 
-    def __call__(self, gradients: Any) -> ms.Tensor:
+    def __call__(self, gradients: object) -> ms.Tensor:
         applied = super().__call__(gradients)
         if not self._on_cpu:
             with without_gradients():
@@ -68,10 +67,10 @@ class ShardedRunner(Runner):
 class _WeightGather(EagerCell):
     """A branch has its price, so the odd skipped step gathers weights that have not moved."""
 
-    def __init__(self, plan: Plan, often_idle: bool) -> None:
+    def __init__(self, built: Built, often_idle: bool) -> None:
         source = Source()
-        for dtype, (weights, runs) in _grouped(plan, _sent_as).items():
-            _GatherWriter(source, dtype, weights, runs, plan.ranks).write()
+        for dtype, (weights, runs) in _grouped(built, _sent_as).items():
+            _GatherWriter(source, dtype, weights, runs, built.ranks).write()
         super().__init__(send=source.build("True"), often_idle=often_idle)
 
     def construct(self, applied: ms.Tensor) -> ms.Tensor:
@@ -81,12 +80,12 @@ class _WeightGather(EagerCell):
 
 
 def _grouped(
-    plan: Plan, key: Callable[[ms.Parameter], Any]
-) -> dict[Any, tuple[list[ms.Parameter], list[Runs]]]:
-    groups: dict[Any, tuple[list[ms.Parameter], list[Runs]]] = {}
-    for planned, each in zip(plan.parameters, plan.runs):
-        weights, runs = groups.setdefault(key(planned.parameter), ([], []))
-        weights.append(planned.parameter)
+    built: Built, key: Callable[[ms.Parameter], _Key]
+) -> dict[_Key, tuple[list[ms.Parameter], list[Runs]]]:
+    groups: dict[_Key, tuple[list[ms.Parameter], list[Runs]]] = {}
+    for (_, parameter), each in zip(built.request.parameters, built.runs):
+        weights, runs = groups.setdefault(key(parameter), ([], []))
+        weights.append(parameter)
         runs.append(each)
     return groups
 

@@ -21,12 +21,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from ms_optim.engine.sharding.ranks import Ranks
-from ms_optim.engine.state.checkpoint import StateError, Unread
+from ms_optim.state.checkpoint import StateError, Unread
 
 _FORMAT = 1
 _MANIFEST, _INDEX = "manifest.json", "index.json"
@@ -173,7 +173,7 @@ def _flush_folder(folder: Path) -> None:
 
 
 def _write_shard(path: Path, parts: Iterable[Part]) -> None:
-    index: list[dict[str, Any]] = []
+    index: list[dict[str, object]] = []
     with _durable(path) as file, zipfile.ZipFile(file, "w") as archive:
         for member, part in enumerate(parts):
             with archive.open(f"{member}.npy", "w", force_zip64=True) as stream:

@@ -11,15 +11,16 @@ import mindspore as ms
 import numpy as np
 from mindspore import nn, ops
 
+from ms_optim._mindspore import own_parameters
 from ms_optim.backends import memory, transfer
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.settings import checks
 from ms_optim.engine.sharding import shard_files
 from ms_optim.engine.sharding.ranks import ranks_of_job
 from ms_optim.engine.sharding.shard_files import Part
-from ms_optim.engine.state import checkpoint
-from ms_optim.engine.state.checkpoint import StateError, Unread
-from ms_optim.engine.state.entries import Stored
+from ms_optim.settings import checks
+from ms_optim.state import checkpoint
+from ms_optim.state.checkpoint import StateError, Unread
+from ms_optim.state.entries import Stored
 
 _STATE, _WEIGHTS = "state", "weights"
 
@@ -39,7 +40,7 @@ def save_shards(
     """
     weights, ranks = _weights(optimizer, network), ranks_of_job()
     ranks.require_same(
-        ("save", int(optimizer.global_step.asnumpy()[0])),
+        ("save", optimizer._built.scalars.global_step),
         "all ranks must call save_shards() after the same step",
     )
     shard_files.write(Path(folder), ranks, _parts(optimizer, weights, ranks.own == 0))
@@ -66,15 +67,15 @@ def load_shards(
     """
     weights, strict = _weights(optimizer, network), checks.flag("strict", strict)
     with ranks_of_job().together(f"loading {folder}"), shard_files.read(Path(folder)) as saved:
-        stored = {entry.key for entry in optimizer._plan.entries}
+        stored = {entry.key for entry in optimizer._built.stored}
         state = {
-            name: value if name in stored or name not in optimizer._params else _whole(value)
+            name: value
+            if name in stored or name not in own_parameters(optimizer)
+            else _whole(value)
             for (section, name), value in saved.items()
             if section == _STATE
         }
-        loading = checkpoint.prepare(
-            state, optimizer._scalars, optimizer._entries, optimizer._named, strict
-        )
+        loading = optimizer._prepare_loading(state, strict)
         found = {name: value for (section, name), value in saved.items() if section == _WEIGHTS}
         missing = [name for name in weights if name not in found]
         unexpected = [name for name in found if name not in weights]
@@ -95,8 +96,8 @@ def _weights(optimizer: Optimizer, network: nn.Cell | None) -> dict[str, ms.Para
         raise TypeError(f"optimizer must be one of ms_optim's, got {type(optimizer).__name__}")
     if network is not None and not isinstance(network, nn.Cell):
         raise TypeError(f"network must be a Cell or None, got {type(network).__name__}")
-    weights = dict(optimizer._named)
-    known = {id(parameter) for parameter in optimizer._params.values()}
+    weights = dict(optimizer._request.parameters)
+    known = {id(parameter) for parameter in own_parameters(optimizer).values()}
     for parameter in network.get_parameters() if network is not None else ():
         if id(parameter) not in known:
             if parameter.name in weights:
@@ -116,7 +117,7 @@ def _parts(
                 yield Part((_STATE, entry.key), entry.shape, 0, entry.read())
         elif entry.own.stop > 0 if entry.runs and 0 not in entry.shape else is_first:
             yield Part((_STATE, entry.key), entry.shape, entry.own.start, entry.read_own())
-    for section, parameters in ((_STATE, optimizer._scalars.saved), (_WEIGHTS, weights)):
+    for section, parameters in ((_STATE, optimizer._built.scalars.saved), (_WEIGHTS, weights)):
         for name, parameter in parameters.items() if is_first else ():
             yield Part((section, name), parameter.shape, 0, memory.to_numpy(parameter.init_data()))
 

@@ -1,16 +1,5 @@
-// Groups a batch by row, and goes through a row on one thread.
+// Groups a batch by row.
 #include <stdlib.h>
-
-#define ROW(i, n) [&](int64_t i, int n) __attribute__((always_inline))
-
-template <class Body> DEVICE void for_row(int64_t width, Body body) {
-  int64_t i = 0;
-  for (; i + LANES <= width; i += LANES) body(i, LANES);
-  if (i < width) body(i, (int)((width - i) % LANES));
-}
-
-DEVICE double row_total(const Sum& sum) { return sum.own(); }
-DEVICE bool writes_row_values() { return true; }
 
 // The positions that name one row, as a linked list.
 struct Repeats {

@@ -36,8 +36,8 @@ template <class Id> static bool all_below(const Id* ids, int64_t count, int64_t 
   return below;
 }
 
-extern "C" int Update(const Table* table, const double* inputs, const void* ids, int64_t id_bytes,
-                      const float* gradients, int64_t count) {
+extern "C" int Update(const Table* table, const double* constants, const double* inputs,
+                      const void* ids, int64_t id_bytes, const float* gradients, int64_t count) {
   if (!(id_bytes == 8 ? all_below((const int64_t*)ids, count, table->rows)
                       : all_below((const int32_t*)ids, count, table->rows))) return OUT_OF_RANGE;
   int bits = 1;
@@ -45,7 +45,7 @@ extern "C" int Update(const Table* table, const double* inputs, const void* ids,
   int32_t* scratch = (int32_t*)malloc((2 * count + ((int64_t)1 << bits)) * sizeof(int32_t));
   if (!scratch) return OUT_OF_MEMORY;
   Grouped work = {*table, {ids, id_bytes, gradients, count}, scratch, scratch + count, {}};
-  compute_step(inputs, work.S);
+  compute_step({inputs, constants}, work.S);
 
   int64_t rows = group(work.batch, work.next, work.firsts, scratch + 2 * count, bits);
   int64_t useful = count * table->width / ELEMENTS_PER_THREAD;

@@ -1,20 +1,4 @@
 // A batch that is grouped by row, and a warp for each distinct row. grouping.py lays it out.
-#define ROW(i, n) [&](int64_t i, int n)
-
-template <class Body> DEVICE void for_row(int64_t width, Body body) {
-  for (int64_t i = threadIdx.x % WARP * LANES; i < width; i += WARP * LANES) {
-    body(i, width - i >= LANES ? LANES : (int)(width - i));
-  }
-}
-
-DEVICE double row_total(const Sum& sum) { return sum_of_warp(sum.own()); }
-
-// One thread does, once all of the warp's have read the old values.
-DEVICE bool writes_row_values() {
-  __syncwarp();
-  return threadIdx.x % WARP == 0;
-}
-
 DEVICE int64_t thread_number() { return (int64_t)blockIdx.x * THREADS + threadIdx.x; }
 DEVICE int64_t thread_count() { return (int64_t)gridDim.x * THREADS; }
 

@@ -54,7 +54,7 @@ struct Gather : Lookup {
 
 KERNEL gather(const Gather a) {
   a.for_positions([&](int64_t k, int64_t id) {
-    for_row(a.width, ROW(i, n) {
+    for_elements(0, a.width, ELEMENTS(i, n) {
       store(a.result + k * a.width + i, n, id < 0 ? spread(0.0f) : load(a.table + id * a.width + i, n));
     });
   });
@@ -83,7 +83,7 @@ KERNEL post(const Post a) {
   a.for_positions([&](int64_t k, int64_t id) {
     if (id < 0) a.slots->spoiled[a.slot] = a.serial;
     a.ids[k] = id == a.padding ? -1 : id;
-    for_row(a.width, ROW(i, n) {
+    for_elements(0, a.width, ELEMENTS(i, n) {
       store(a.gradients + k * a.width + i, n, load(a.batch.gradients + k * a.width + i, n));
     });
   });
@@ -194,7 +194,7 @@ KERNEL link_window(const Receive a) {
 KERNEL add_squares(const Receive a) {
   double own = 0;
   a.groups.for_rows([&](int64_t, const Repeats& repeats) {
-    for_row(repeats.width, ROW(i, n) {
+    for_elements(0, repeats.width, ELEMENTS(i, n) {
       Parts<Doubles> sums = wide_sum(repeats, i, n);
       UNROLL for (int k = 0; k < PARTS; k++) own += k < n ? sums.part[k] * sums.part[k] : 0;
     });

@@ -5,6 +5,7 @@ struct Update {
   const int32_t* applied;  // If there is one, whether to update at all.
   const double* on_device[INPUTS + 1];
   double values[INPUTS + 1];  // Of the inputs that are not on the device.
+  double constants[CONSTANTS + 1];
 };
 
 KERNEL update_rows(const Update a) {
@@ -13,7 +14,7 @@ KERNEL update_rows(const Update a) {
   if (threadIdx.x == 0) {
     double inputs[INPUTS + 1];
     UNROLL for (int i = 0; i < INPUTS; i++) inputs[i] = a.on_device[i] ? *a.on_device[i] : a.values[i];
-    compute_step(inputs, S);
+    compute_step({inputs, a.constants}, S);
   }
   __syncthreads();
   a.groups.for_rows([&](int64_t row, const Repeats& repeats) { update_row(a.table, S, row, repeats); });

@@ -20,10 +20,10 @@ DEVICE V summed(const Repeats& repeats, int64_t i, int n) {
 DEVICE double sum_of_squares(const Repeats& repeats) {
   Sum sum;
   for (int32_t position = repeats.first; position != NONE; position = repeats.after(position)) {
-    for_row(repeats.width, ROW(i, n) {
+    for_elements(0, repeats.width, ELEMENTS(i, n) {
       V x = repeats.at(position, i, n);
       sum.add(x, x, n);
     });
   }
-  return row_total(sum);
+  return sum_of_team(sum);
 }

@@ -1,16 +1,16 @@
-// What a launch is given. The layout of `Header` and `Tensor` mirrors tables.py.
+// What the stages of a dense step are given. The layout of `Header` and `Tensor` mirrors tables.py.
 enum Input { TABLE, CHUNKS, NUMBERS, WORKSPACE, ADDRESSES, FIRST_SCALAR };
 
 struct Header { int64_t tensors, elements, settings_at; };
 
 struct Tensor {
-  int64_t kernel, group, key, weight, gradient, bindings;
+  int64_t kernel, row, key, weight, gradient, bindings;
   int64_t size, start, length, position, offset, block_offset, first_chunk, chunks;
 };
 
 struct Chunk { int64_t tensor, begin, end; };
 
-struct Call {
+struct Step {
   void* const* data;
   const int8_t* kinds;  // Of each input; only the gradients' vary.
 
@@ -18,9 +18,10 @@ struct Call {
   DEVICE const Tensor& tensor(int64_t i) const { return ((const Tensor*)(&header() + 1))[i]; }
   DEVICE const Chunk& chunk(int64_t i) const { return ((const Chunk*)data[CHUNKS])[i]; }
   DEVICE double* numbers() const { return (double*)data[NUMBERS]; }
-  DEVICE double* settings(int64_t group) const {
-    return numbers() + header().settings_at + group * SETTINGS;
+  DEVICE double* settings(int64_t row) const {
+    return numbers() + header().settings_at + row * SETTINGS;
   }
+  template <class T> DEVICE T& scalar(int number) const { return *(T*)data[FIRST_SCALAR + number]; }
   DEVICE double* step_values() const { return (double*)data[WORKSPACE]; }
   DEVICE double* tensor_values(int64_t i) const {
     return step_values() + STEP_VALUES + i * TENSOR_VALUES;
@@ -28,17 +29,8 @@ struct Call {
   DEVICE double* partial_sums(int64_t chunk) const {
     return tensor_values(header().tensors) + chunk * SUMS;
   }
-  template <class T> DEVICE T* slot(const Tensor& t, int number) const {
-    return (T*)data[((const int64_t*)data[TABLE])[t.bindings + number]];
-  }
 
-  // Both add in a fixed order, so results do not depend on the number of threads.
-  DEVICE double sum_of_chunks(const Tensor& t, int sum) const {
-    const double* partial = partial_sums(t.first_chunk) + sum;
-    double result = 0;
-    for (int64_t i = 0; i < t.chunks; i++) result += partial[i * SUMS];
-    return result;
-  }
+  // All sums add in a fixed order, so results do not depend on the number of threads.
   DEVICE double sum_of_tensors(int column) const {
     const double* terms = tensor_values(0) + column;
     double result = 0;
@@ -46,3 +38,65 @@ struct Call {
     return result;
   }
 };
+
+struct Gradient {
+  const void* data;
+  int8_t kind;
+  int64_t start;
+
+  DEVICE V load(int64_t i, int n) const {
+    if (kind == FLOAT32) return ::load((const float*)data + start + i, n);
+    if (kind == FLOAT16) return ::load((const float16*)data + start + i, n);
+    if (kind == BFLOAT16) return ::load((const bfloat16*)data + start + i, n);
+    return spread(0.0f);
+  }
+};
+
+// One tensor and, in a pass, one chunk of it.
+struct Member {
+  const Step& c;
+  const Tensor& t;
+  int64_t chunk;
+
+  DEVICE int64_t kernel() const { return t.kernel; }
+  DEVICE int64_t size() const { return t.size; }
+  DEVICE int64_t key() const { return t.key; }
+  DEVICE int64_t start() const { return t.start; }
+  DEVICE int64_t begin() const { return c.chunk(chunk).begin; }
+  DEVICE int64_t end() const { return c.chunk(chunk).end; }
+  DEVICE bool present() const { return c.kinds[t.gradient] != ABSENT; }
+  DEVICE double setting(int column) const { return c.settings(t.row)[column]; }
+  DEVICE bool writes_numbers() const { return true; }
+  DEVICE bool may_bypass_cache(const float* to) const {
+    return ::may_bypass_cache(c.header().elements, to);
+  }
+
+  DEVICE Gradient gradient() const { return {c.data[t.gradient], c.kinds[t.gradient], t.start}; }
+  template <class T> DEVICE T* weights() const { return (T*)c.data[t.weight] + t.start; }
+  template <class T> DEVICE T* buffer(int slot) const {
+    return (T*)c.data[((const int64_t*)c.data[TABLE])[t.bindings + slot]];
+  }
+  template <class T> DEVICE T* elements(int slot) const { return buffer<T>(slot) + t.offset; }
+  template <class T> DEVICE T* blocks(int slot) const { return buffer<T>(slot) + t.block_offset; }
+  template <class T> DEVICE T* number(int slot) const { return buffer<T>(slot) + t.position; }
+
+  DEVICE void finish_sum(int number, const Sum& sum) const {
+    double total = sum_of_team(sum);
+    if (leads_team()) c.partial_sums(chunk)[number] = total;
+  }
+  DEVICE double sum(int number) const {
+    const double* partial = c.partial_sums(t.first_chunk) + number;
+    double result = 0;
+    for (int64_t i = 0; i < t.chunks; i++) result += partial[i * SUMS];
+    return result;
+  }
+};
+
+#define RUN_MEMBER(stage, index, chunk)                    \
+  {                                                        \
+    Member t = {c, c.tensor(index), chunk};                \
+    stage(t, c.step_values(), c.tensor_values(index));     \
+  }
+#define RUN_TENSOR(stage, index) RUN_MEMBER(stage, index, 0)
+#define ON_ELEMENT(stage) \
+  if (c.chunk(chunk).begin < c.chunk(chunk).end) RUN_MEMBER(stage, c.chunk(chunk).tensor, chunk)

@@ -80,14 +80,6 @@ DEVICE Shorts to_float16(Floats x) {
 }
 #endif
 
-DEVICE Floats lanes_floor(Floats x) { EACH_LANE(MATH(floorf)(x[l])); }
-DEVICE Floats lanes_exp(Floats x) { EACH_LANE(MATH(expf)(x[l])); }
-DEVICE Floats lanes_log(Floats x) { EACH_LANE(MATH(logf)(x[l])); }
-DEVICE Floats lanes_cos(Floats x) { EACH_LANE(MATH(cosf)(x[l])); }
-DEVICE Floats lanes_sin(Floats x) { EACH_LANE(MATH(sinf)(x[l])); }
-DEVICE Floats lanes_tanh(Floats x) { EACH_LANE(MATH(tanhf)(x[l])); }
-DEVICE Floats lanes_pow(Floats x, Floats y) { EACH_LANE(MATH(powf)(x[l], y[l])); }
-
 #if defined(__AVX2__)
 // Compilers widen these in halves, or one at a time. Clang has no register for a vector of 8 bytes.
 template <class Narrow, int BYTES = sizeof(Narrow)> struct InRegister { typedef Narrow type; };

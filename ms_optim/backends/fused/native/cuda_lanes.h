@@ -13,6 +13,7 @@ typedef uint8_t Bytes;
 typedef bool Truths;
 
 #define CONVERT(value, type) ((type)(value))
+#define EACH_LANE(expression) int l = 0; return expression
 
 DEVICE Floats splat(float x) { return x; }
 DEVICE Truths splat(bool x) { return x; }
@@ -33,13 +34,6 @@ DEVICE Shorts to_float16(Floats x) {
 }
 
 DEVICE Floats lanes_sqrt(Floats x) { return sqrtf(x); }
-DEVICE Floats lanes_floor(Floats x) { return floorf(x); }
-DEVICE Floats lanes_exp(Floats x) { return expf(x); }
-DEVICE Floats lanes_log(Floats x) { return logf(x); }
-DEVICE Floats lanes_cos(Floats x) { return cosf(x); }
-DEVICE Floats lanes_sin(Floats x) { return sinf(x); }
-DEVICE Floats lanes_tanh(Floats x) { return tanhf(x); }
-DEVICE Floats lanes_pow(Floats x, Floats y) { return powf(x, y); }
 
 template <int BYTES> struct Word;
 template <> struct Word<4> { typedef uint32_t type; };

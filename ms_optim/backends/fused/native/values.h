@@ -13,6 +13,11 @@ typedef Parts<Truths> M;
 DEVICE V spread(float x) { EACH_PART(V, splat(x)); }
 DEVICE M spread(bool x) { EACH_PART(M, splat(x)); }
 
+// The functions that no vector instruction has.
+#define BY_LANE(name) DEVICE Floats lanes_##name(Floats x) { EACH_LANE(MATH(name##f)(lane(x, l))); }
+BY_LANE(floor) BY_LANE(exp) BY_LANE(log) BY_LANE(cos) BY_LANE(sin) BY_LANE(tanh)
+DEVICE Floats lanes_pow(Floats x, Floats y) { EACH_LANE(MATH(powf)(lane(x, l), lane(y, l))); }
+
 #define UNARY(name, scalar, lanes)                                       \
   DEVICE double op_##name(double x) { return scalar; }                   \
   DEVICE Floats part_##name(Floats x) { return lanes; }                  \
@@ -111,13 +116,6 @@ template <class T> DEVICE void store(T* to, int n, const V& x) {
   UNROLL for (int k = 0; k < PARTS; k++) raw.part[k] = Format<T>::narrow(x.part[k]);
   if (n == LANES) write_whole(to, raw);
   else write_some(to, raw, n);
-}
-
-DEVICE V load_gradient(const void* from, int8_t kind, int64_t i, int n) {
-  if (kind == FLOAT32) return load((const float*)from + i, n);
-  if (kind == FLOAT16) return load((const float16*)from + i, n);
-  if (kind == BFLOAT16) return load((const bfloat16*)from + i, n);
-  return spread(0.0f);
 }
 
 DEVICE V load_per_block(const float* from, int64_t i, int n) {

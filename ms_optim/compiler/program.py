@@ -1,0 +1,128 @@
+"""A traced step: what it stores, and under which condition."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ms_optim.compiler.codecs import Codec, Weight, weight_slot
+from ms_optim.language.nodes import TRUE, Level, Node, Shape, Slot, node
+from ms_optim.language.rule import State
+from ms_optim.language.symbols import Symbol, TraceError, Value, as_number
+from ms_optim.protocols import Cell
+
+GRADIENT = Slot("gradient", Level.ELEMENT, "any")  # Reads as zero where there is none.
+PRESENT = node("present", level=Level.TENSOR)  # Whether the tensor has a gradient in this step.
+TENSOR_KEY = node("key", level=Level.TENSOR)  # An integer that follows the parameter's name.
+ALWAYS = Symbol(TRUE)
+
+Run = tuple[int, int]  # From and up to, in a flattened tensor.
+Runs = tuple[Run, ...]  # One for each rank.
+
+
+def is_external(slot: Slot) -> bool:
+    """Whether the slot is the caller's tensor, not one of our buffers."""
+    return slot in (GRADIENT, weight_slot(slot.dtype))
+
+
+def setting(name: str) -> Node:
+    """The value of a numeric setting in the tensor's row."""
+    return node("setting", attr=name, level=Level.TENSOR)
+
+
+@dataclass(frozen=True)
+class Store:
+    """Write `value` to `slot` if `when` holds. Every read of a slot sees it as before the step."""
+
+    slot: Slot
+    value: Node
+    when: Node = TRUE
+
+
+def store(target: Slot | Symbol, value: Value, when: Symbol = ALWAYS) -> Store:
+    slot = target if isinstance(target, Slot) else target.node.attr
+    if slot.level is Level.MATRIX:
+        if not isinstance(value, Symbol) or value.node.level is not Level.MATRIX:
+            raise TraceError(f"{slot.name} has a shape of its own, so it must come from F.matrix")
+        return Store(slot, value.node, when.node)
+    recorded = as_number(value)
+    if recorded.level > slot.level:
+        raise TraceError(
+            f"{slot.name} is one number for each tensor, but the rule gives it one for each element"
+        )
+    return Store(slot, recorded, when.node)
+
+
+@dataclass(frozen=True)
+class Kept:
+    """One piece of each tensor's state, as it is declared and as it lies in memory."""
+
+    state: State
+    codec: Codec
+    is_the_rules: bool = False  # Not the engine's or a modifier's, so stock checkpoints have it.
+
+    @property
+    def attribute(self) -> str:
+        return self.state.attribute or self.state.name
+
+    @property
+    def prefix(self) -> str:
+        return self.state.prefix or f"{self.state.name}."
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What a step does to each of the tensors that share a variant."""
+
+    weight: Weight
+    kept: tuple[Kept, ...]
+    stores: tuple[Store, ...]
+    terms: Mapping[Node, Node]  # What a tensor adds to each total.
+    average: Node | None  # The weights to evaluate with.
+    whole_tensors: bool  # It calls `F.matrix`.
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [slot for each in self.kept for slot in each.codec.slots]
+
+
+@dataclass(frozen=True)
+class Member:
+    """A parameter, and the run of its elements that this process updates."""
+
+    kernel: int
+    row: int
+    key: int
+    shape: Shape
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A step-wide number that lasts: a counter, a rate, the loss scale."""
+
+    slot: Slot
+    first: float = 0
+    is_saved: bool = True
+    shape: Shape = ()
+
+
+@dataclass(frozen=True)
+class Program:
+    kernels: tuple[Kernel, ...]
+    scalars: tuple[Scalar, ...]
+    members: tuple[Member, ...] = ()
+    settings: tuple[Mapping[str, Node], ...] = ()  # Rows of constants and step-wide values.
+    stores: tuple[Store, ...] = ()  # To scalars.
+    fed: Mapping[Cell, Slot] = field(default_factory=dict)  # Where stock schedules' values arrive.
+    ranks: int = 1

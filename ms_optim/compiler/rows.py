@@ -1,0 +1,54 @@
+"""Traces a rule for a table. Each row that a batch touches plays the part of a parameter."""
+
+from __future__ import annotations
+
+from ms_optim.compiler.codecs import Plain
+from ms_optim.compiler.program import ALWAYS, GRADIENT, Kept, Kernel, Program, Scalar, store
+from ms_optim.compiler.rule import extended, trace_rule
+from ms_optim.compiler.spec import Variant
+from ms_optim.language import nodes
+from ms_optim.language.nodes import Level, Node, Slot, node
+from ms_optim.language.rule import State
+from ms_optim.language.symbols import Symbol, Value, read
+
+_UPDATES = Slot("row_updates", Level.TENSOR, "int32")  # How often the row has been updated.
+_SQUARES = Symbol(node("squares", level=Level.TENSOR))  # Of the row's gradients, before summing.
+_WIDTH = Symbol(node("size", level=Level.TENSOR))
+
+
+def step_input(name: str) -> Symbol:
+    return read(Slot(name, Level.STEP, "float64"))
+
+
+def trace_rows(
+    variant: Variant, shares_t: bool, factor: Value = 1.0, applies: Symbol = ALWAYS
+) -> Program:
+    """The program's scalars are the inputs that it reads: settings, and `t` if the rows share it.
+
+    The gradients are multiplied by `factor`, and nothing is written unless `applies`.
+    """
+    values = {
+        **{name: step_input(name) for name in variant.numbers},
+        "mean_squares": _SQUARES * factor * factor / _WIDTH,
+        "t": step_input("t") if shares_t else read(_UPDATES) + 1,
+    }
+    kernel = trace_rule(variant, values, read(GRADIENT) * factor, applies, applies)
+    for state in (each.state for each in kernel.kept):
+        if state.shape or state.per == "step":
+            raise _refusal(variant, f"its state {state.name!r} belongs to no single row")
+    recorded = _nodes_of(kernel)
+    if any(found.op in ("total", "matrix") for found in recorded):
+        raise _refusal(variant, "its rule looks at more than one row at a time")
+    if nodes.load(_UPDATES) in recorded:
+        count = Kept(State(_UPDATES.name, per="tensor"), Plain(_UPDATES))
+        kernel = extended(kernel, [store(_UPDATES, read(_UPDATES) + 1, applies)], [count])
+    inputs = (each.attr for each in recorded if each.op == "load" and each.level is Level.STEP)
+    return Program((kernel,), tuple(map(Scalar, inputs)))
+
+
+def _nodes_of(kernel: Kernel) -> list[Node]:
+    return nodes.walk(part for each in kernel.stores for part in (each.value, each.when))
+
+
+def _refusal(variant: Variant, reason: str) -> ValueError:
+    return ValueError(f"{variant.title} cannot update a table row by row: {reason}")

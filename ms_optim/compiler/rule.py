@@ -1,0 +1,77 @@
+"""Traces a rule between its codecs, for a dense tensor and for a table's row alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from ms_optim.compiler.codecs import MASTER, Codec, Plain, Weight, codec_of
+from ms_optim.compiler.program import Kept, Kernel, Store, store
+from ms_optim.compiler.spec import Variant
+from ms_optim.language import nodes
+from ms_optim.language.functions import F, RuleFunctions, terms_of_totals
+from ms_optim.language.nodes import Level
+from ms_optim.language.rule import Scope, State, traced
+from ms_optim.language.symbols import Symbol, Value, as_number
+from ms_optim.rules.modifiers import modified
+
+_MASTER = Kept(State("master", attribute="master_weights"), Plain(MASTER))
+
+
+def trace_rule(
+    variant: Variant,
+    values: Mapping[str, Symbol],
+    gradient: Symbol,
+    applies: Symbol,
+    active: Symbol,
+    own: Iterable[Kept] = (),
+    seed: Symbol | None = None,
+    sharded: bool = False,
+) -> Kernel:
+    """`values` are the numeric settings and `t`, and `own` is the caller's state.
+
+    The step `applies` if it updates at all, and is `active` if it updates this tensor.
+    """
+    settings = {**dict(variant.flags), **values}
+    rule, weight = modified(variant.rule, settings), Weight(variant.dtype, variant.has_master)
+    kept = [
+        Kept(state, codec_of(state, variant.state_dtype), state in variant.rule.states)
+        for state in rule.states
+    ]
+    states: dict[str, Value] = {each.state.name: each.codec.decode() for each in kept}
+    average = None
+    if rule.average:
+        average = as_number(traced(rule.average, F, weight.decode(), Scope(settings, dict(states))))
+    functions = RuleFunctions(variant.rule.update, active.node, sharded)
+    new_weight = traced(rule.update, functions, weight.decode(), gradient, Scope(settings, states))
+
+    stores = [store(slot, value, active) for slot, value in weight.encode(new_weight, seed)]
+    for each in kept:
+        when = applies if each.state.per == "step" else active
+        stores += _state_stores(each.codec, states[each.state.name], seed, when)
+    terms = terms_of_totals(functions)
+    recorded = nodes.walk([*(each.value for each in stores), *terms.values()])
+    kept += [*own, *[_MASTER] * weight.has_master]
+    uses_matrices = any(found.op == "matrix" for found in recorded)
+    return Kernel(weight, tuple(kept), tuple(stores), terms, average, uses_matrices)
+
+
+def extended(kernel: Kernel, stores: Iterable[Store], kept: Iterable[Kept] = ()) -> Kernel:
+    return replace(kernel, stores=(*kernel.stores, *stores), kept=(*kernel.kept, *kept))
+
+
+def _state_stores(codec: Codec, value: Value, seed: Symbol | None, when: Symbol) -> list[Store]:
+    """State that a per-tensor condition leaves alone is spared.
+
+    It is neither written nor rounded again, and its pages may never take up memory.
+    """
+    old = codec.decode().node
+    if isinstance(value, Symbol) and value.node is old:
+        return []
+    if isinstance(value, Symbol) and value.node.op == "where":
+        condition, chosen, otherwise = map(Symbol, value.node.args)
+        if condition.node.level <= Level.TENSOR and otherwise.node is old:
+            value, when = chosen, when & condition
+        elif condition.node.level <= Level.TENSOR and chosen.node is old:
+            value, when = otherwise, when & ~condition
+    return [store(slot, encoded, when) for slot, encoded in codec.encode(value, seed)]

@@ -1,0 +1,86 @@
+"""What is to be computed, as frozen data."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ms_optim.language.nodes import Shape
+from ms_optim.language.rule import Rule
+from ms_optim.language.symbols import Symbol
+from ms_optim.protocols import Cell
+from ms_optim.schedules.base import Schedule
+
+
+@dataclass(frozen=True)
+class Fed:
+    """A stock schedule: ops evaluate it before each step."""
+
+    cell: Cell
+    first: float
+
+
+@dataclass(frozen=True)
+class Live:
+    """A number that is a Parameter of this name, which the user can assign to."""
+
+    name: str
+    first: float
+
+
+Number = float | Schedule | Fed | Live
+
+
+def first_value(number: Number) -> float:
+    if isinstance(number, (Fed, Live)):
+        return number.first
+    return number(0) if isinstance(number, Schedule) else number
+
+
+class ChangingScale(Protocol):
+    @property
+    def initial(self) -> float: ...
+
+    def _after(self, scale: Symbol, good_steps: Symbol, finite: Symbol) -> tuple[Symbol, Symbol]:
+        """The scale and the run of good steps after one more update."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Everything that makes two tensors need different code."""
+
+    rule: Rule
+    title: str = field(compare=False)  # Of the rule, for errors.
+    flags: tuple[tuple[str, Hashable], ...]
+    numbers: tuple[str, ...]
+    dtype: str = "float32"
+    has_master: bool = False
+    state_dtype: str = "float32"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: Shape
+    variant: Variant
+    row: int  # Of the settings.
+
+
+@dataclass(frozen=True)
+class Spec:
+    tensors: tuple[TensorSpec, ...]
+    settings: tuple[Mapping[str, Number], ...]  # A row with no "lr" has the optimizer's rate.
+    rate: Number
+    clip_norm: Number | None
+    clip_value: Number | None
+    accumulate: int
+    loss_scale: float | ChangingScale
+    skip_nonfinite: bool
+    seed: int
+    ranks: int = 1
+    takes_vetoes: bool = False  # A kernel may set the scalar "veto", which drops the update.
+
+    @property
+    def needs_norm(self) -> bool:
+        return self.skip_nonfinite or self.clip_norm is not None

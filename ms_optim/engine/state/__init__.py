@@ -1,1 +1,0 @@
-"""What a step keeps: its formats in memory, its names, and its checkpoints."""

@@ -1,0 +1,1 @@
+"""What the user asks for: a class, its arguments and groups, checked and put in one form."""

@@ -1,0 +1,174 @@
+"""Checks for arguments. Each takes a name and a value, and returns the value in its usual form.
+
+A setting that comes back as a float, a `Schedule` or a Cell reaches the rule as a traced value,
+and can differ between groups and steps at no cost. Anything else reaches it as it is.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import TypeVar
+
+import mindspore as ms
+import numpy as np
+from mindspore import nn
+
+from ms_optim.language.rule import nearest as nearest
+from ms_optim.protocols import Cell, Tensor
+from ms_optim.schedules import arguments
+from ms_optim.schedules.base import Schedule, from_values
+
+_Choice = TypeVar("_Choice")
+Check = Callable[[str, object], object]
+Scheduled = float | Schedule | Iterable[float] | Tensor | Cell  # A number, or one for each step.
+FLOAT_DTYPES: dict[object, str] = {
+    ms.float32: "float32",
+    ms.float16: "float16",
+    ms.bfloat16: "bfloat16",
+}
+
+
+def is_numeric(value: object) -> bool:
+    return isinstance(value, (float, Schedule, nn.Cell))
+
+
+@dataclass(frozen=True)
+class Range:
+    """A number within bounds or, unless `fixed`, anything that gives one for each step.
+
+    Args:
+        low, high: The bounds.
+        includes_low, includes_high: Whether each bound is itself allowed.
+        fixed: Refuse lists and schedules.
+    """
+
+    low: float = -math.inf
+    high: float = math.inf
+    includes_low: bool = True
+    includes_high: bool = False
+    fixed: bool = False
+
+    def __call__(self, name: str, value: object) -> object:
+        if isinstance(value, (ms.Tensor, np.ndarray)):
+            value = (value.asnumpy() if isinstance(value, ms.Tensor) else value).tolist()
+        if self.fixed or isinstance(value, (Real, str, bytes, dict)) or value is None:
+            return self.number(name, value)
+        if isinstance(value, Schedule):
+            self.number(f"{name} at step 0", value(0))
+            return value
+        if isinstance(value, nn.Cell):
+            return value
+        if not isinstance(value, Iterable):
+            raise TypeError(f"{name} must be a number, a list or a schedule, got {value!r}")
+        values = [self.number(f"{name}[{step}]", each) for step, each in enumerate(value)]
+        if not values:
+            raise ValueError(f"{name} must hold at least one value, got {value!r}")
+        return from_values(values)
+
+    def number(self, name: str, value: object) -> float:
+        if isinstance(value, ms.Tensor) and value.size == 1:
+            value = value.asnumpy().item()
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(f"{name} must be a number, got {value!r}")
+        number = float(value)
+        above = number >= self.low if self.includes_low else number > self.low
+        below = number <= self.high if self.includes_high else number < self.high
+        if not (above and below):
+            raise ValueError(f"{name} must be in {self}, got {value!r}")
+        return number
+
+    def __str__(self) -> str:
+        return (
+            f"{'[' if self.includes_low else '('}{self.low:g}, "
+            f"{self.high:g}{']' if self.includes_high else ')'}"
+        )
+
+
+FINITE = Range(includes_low=False)
+NON_NEGATIVE = Range(0)
+POSITIVE = Range(0, includes_low=False)
+BETA = Range(0, 1)
+FRACTION = Range(0, 1, includes_high=True)
+POSITIVE_FRACTION = Range(0, 1, includes_low=False, includes_high=True)
+flag = arguments.flag
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, got {value!r}")
+    return value
+
+
+def like(default: object, number: Range = FINITE) -> Check:
+    """For a setting with no annotation: it is a `number`, unless its default is a bool or a str."""
+    if isinstance(default, (bool, str)):
+        return flag if isinstance(default, bool) else text
+    return optional(number) if default is None else number
+
+
+def only_false(reason: str) -> Check:
+    def check(name: str, value: object) -> bool:
+        if flag(name, value):
+            raise ValueError(f"{name}=True is not supported: {reason}")
+        return False
+
+    return check
+
+
+def integer(at_least: int, at_most: float = math.inf) -> Callable[[str, object], int]:
+    def check(name: str, value: object) -> int:
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
+        if int(value) < at_least:
+            raise ValueError(f"{name} must be at least {at_least}, got {value!r}")
+        if int(value) > at_most:
+            raise ValueError(f"{name} must be at most {at_most}, got {value!r}")
+        return int(value)
+
+    return check
+
+
+def numbers(*ranges: Range) -> Callable[[str, object], tuple[float, ...]]:
+    """A tuple that holds one plain number for each range."""
+
+    def check(name: str, value: object) -> tuple[float, ...]:
+        if not isinstance(value, Sequence):
+            raise TypeError(f"{name} must be {len(ranges)} numbers, got {value!r}")
+        if len(value) != len(ranges):
+            raise ValueError(f"{name} must be {len(ranges)} numbers, got {value!r}")
+        return tuple(each.number(f"{name}[{i}]", value[i]) for i, each in enumerate(ranges))
+
+    return check
+
+
+def one_of(*choices: _Choice) -> Callable[[str, object], _Choice]:
+    def check(name: str, value: object) -> _Choice:
+        if value not in choices:
+            raise ValueError(
+                f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}"
+            )
+        return choices[choices.index(value)]
+
+    return check
+
+
+def optional(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def patterns(name: str, value: object) -> tuple[str, ...]:
+    """Regular expressions: one, several or None."""
+    listed = () if value is None else (value,) if isinstance(value, str) else value
+    if not isinstance(listed, Iterable):
+        raise TypeError(f"{name} must be a list of regular expressions, got {value!r}")
+    listed = tuple(listed)
+    for pattern in listed:
+        try:
+            re.compile(pattern)
+        except (re.error, TypeError) as error:
+            raise ValueError(f"{name}: {pattern!r} is no regular expression: {error}") from None
+    return listed

@@ -1,0 +1,122 @@
+"""What an optimizer's class says: its arguments, its rule, and how it stands in for a stock one."""
+
+from __future__ import annotations
+
+import inspect
+import types
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, get_args, get_origin
+
+from ms_optim.language.nodes import Shape
+from ms_optim.language.rule import Described, Rule, Settings
+from ms_optim.settings import checks
+from ms_optim.settings.checks import Check
+
+REQUIRED = inspect.Parameter.empty
+NO_SETTING = object()  # Marks an argument that `__init__` uses up.
+_PLAIN: dict[object, Check] = {
+    bool: checks.flag,
+    str: checks.text,
+    int: checks.integer(at_least=0),
+    float: checks.FINITE,
+}
+
+
+@dataclass(frozen=True)
+class Argument:
+    check: Check
+    default: object = REQUIRED
+
+
+@dataclass(frozen=True)
+class StockState:
+    """State that the stock class keeps and that follows from ours: it is saved, and never loaded.
+
+    `value(now)` can ask `now(name)` for a setting, for "global_step" or for "updates" so far.
+    """
+
+    attribute: str
+    key: str
+    value: Callable[[Callable[[str], float]], float]
+    shape: Shape | None = None  # With None, there is one like each parameter; `key` is a prefix.
+
+
+@dataclass(frozen=True)
+class Stock:
+    """The habits of the `mindspore.nn` class that an optimizer is a drop-in for."""
+
+    exempts_norm_layers: bool = True  # From decay, in a flat list: names with "beta" or "gamma".
+    live: tuple[str, ...] = ()  # Settings that, like the rate, are Parameters to assign to.
+    derived: tuple[StockState, ...] = ()
+
+
+def _no_overrides(settings: Settings, parameter: Described) -> Settings:
+    return {}
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str = field(compare=False)  # Checkpoints record it.
+    arguments: Mapping[str, Argument]  # The settings, with the rate as "lr".
+    rule: Rule
+    stock: Stock = Stock(exempts_norm_layers=False)
+    settings_for: Callable[[Settings, Described], Settings] = _no_overrides
+    validate: Callable[[Settings], None] | None = None
+
+
+def check_of(annotation: object) -> Check | None:
+    """The check that an annotation carries, or that its plain type implies."""
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return None if parts[1] is NO_SETTING else parts[1]
+    if origin is Literal:
+        return checks.one_of(*parts)
+    if origin in (typing.Union, types.UnionType) and len(parts) == 2 and type(None) in parts:
+        inner = check_of(parts[parts[0] is type(None)])
+        return inner and checks.optional(inner)
+    if annotation not in _PLAIN:
+        raise TypeError(f"{annotation!r} says nothing of how to check a value")
+    return _PLAIN[annotation]
+
+
+def arguments_of(
+    function: Callable[..., None], skipped: typing.Container[str]
+) -> dict[str, Argument]:
+    """Those of an `__init__`. One with no annotation is checked as its default suggests."""
+    arguments = {}
+    for name, each in inspect.signature(function).parameters.items():
+        if name in skipped or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            continue
+        annotation = each.annotation
+        if isinstance(annotation, str):  # One at a time: the skipped ones need not resolve.
+            annotation = eval(annotation, inspect.unwrap(function).__globals__)
+        try:
+            check = checks.like(each.default) if annotation is each.empty else check_of(annotation)
+        except TypeError as error:
+            raise TypeError(
+                f"{function.__qualname__}, {name}: {error}; see ms_optim.arguments"
+            ) from None
+        if name == "learning_rate":
+            name, check = "lr", checks.NON_NEGATIVE if check == checks.FINITE else check
+        if check:
+            arguments[name] = Argument(check, each.default)
+    return arguments
+
+
+def declaration_of(name: str, optimizer: object) -> Declaration:
+    """`name` is the argument that should hold an optimizer class."""
+    if not isinstance(optimizer, type) or not hasattr(optimizer, "_declaration"):
+        raise TypeError(
+            f"{name} must be an optimizer class such as ms_optim.AdamW, got {optimizer!r}"
+        )
+    return optimizer._declaration
+
+
+def defaults_of(optimizer: type) -> dict[str, object]:
+    """Of a class's settings. A subclass that declares no rule may have defaults of its own."""
+    declared = declaration_of("optimizer", optimizer).arguments
+    own = inspect.signature(optimizer.__init__).parameters  # type: ignore[misc]
+    names = {"learning_rate" if name == "lr" else name: each for name, each in declared.items()}
+    return {name: own.get(name, each).default for name, each in names.items()}

@@ -1,0 +1,103 @@
+"""The keywords that every optimizer takes: each one's type, check and default."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Container
+from typing import Annotated, TypedDict, get_args, get_type_hints
+
+from ms_optim.language.rule import Settings
+from ms_optim.settings import checks
+from ms_optim.settings.checks import Scheduled, flag, integer, one_of, optional
+from ms_optim.settings.declaration import Argument
+from ms_optim.settings.loss_scale import DynamicLossScale
+
+_LIMIT = optional(checks.Range(0, math.inf, includes_low=False, includes_high=True))
+
+
+def requested_backend(value: object = "auto") -> str:
+    """The `backend` argument, checked. `MS_OPTIM_BACKEND` says what "auto" stands for."""
+    origin = "backend"
+    if value == "auto":
+        origin, value = "MS_OPTIM_BACKEND", os.environ.get("MS_OPTIM_BACKEND") or "auto"
+    return one_of("auto", "fused", "primitive")(origin, value)
+
+
+def _loss_scale(name: str, value: object) -> float | DynamicLossScale:
+    return value if isinstance(value, DynamicLossScale) else checks.POSITIVE.number(name, value)
+
+
+LossScale = Annotated[float | DynamicLossScale, _loss_scale, 1.0]
+
+
+class _Modifiers(TypedDict, total=False):
+    """They change the rule, and a group can override them."""
+
+    maximize: Annotated[bool, flag, False]
+    grad_centralization: Annotated[bool, flag, False]
+    cautious: Annotated[bool, flag, False]
+    lookahead: Annotated[int | None, optional(integer(at_least=1)), None]
+    lookahead_alpha: Annotated[Scheduled, checks.POSITIVE_FRACTION, 0.5]
+    swa_start: Annotated[int | None, optional(integer(at_least=0)), None]
+    swa_every: Annotated[int, integer(at_least=1), 1]
+    ema: Annotated[Scheduled | None, optional(checks.FRACTION), None]
+    ema_warmup: Annotated[bool, flag, False]
+    ema_start: Annotated[str, one_of("weights", "zeros"), "weights"]
+
+
+class OptionsButLossScale(_Modifiers, total=False):
+    """For a class that lists `loss_scale` among its own arguments, as some stock ones do."""
+
+    backend: Annotated[str, lambda _, value: requested_backend(value), "auto"]
+    clip_norm: Annotated[Scheduled | None, _LIMIT, None]
+    clip_value: Annotated[Scheduled | None, _LIMIT, None]
+    accumulate: Annotated[int, integer(at_least=1), 1]
+    skip_nonfinite: Annotated[bool, flag, False]
+    master_weights: Annotated[bool, flag, True]
+    state_dtype: Annotated[str, one_of("float32", "bfloat16", "int8"), "float32"]
+    seed: Annotated[int, integer(at_least=0), 0]
+    shard: Annotated[bool, flag, False]
+
+
+class Options(OptionsButLossScale, total=False):
+    """The keywords that every optimizer takes, for `**options: Unpack[Options]`."""
+
+    loss_scale: LossScale
+
+
+def _listed(keywords: type) -> dict[str, Argument]:
+    hints = get_type_hints(keywords, include_extras=True)
+    return {name: Argument(*get_args(hint)[1:]) for name, hint in hints.items()}
+
+
+MODIFIERS = _listed(_Modifiers)
+OPTIONS = {name: each for name, each in _listed(Options).items() if name not in MODIFIERS}
+_NEEDS = {
+    "lookahead_alpha": ("lookahead", "the number of updates between two meetings"),
+    "swa_every": ("swa_start", "the number of updates before averaging starts"),
+    "ema_warmup": ("ema", "the average's decay"),
+    "ema_start": ("ema", "the average's decay"),
+}
+
+
+def read_options(given: Settings) -> Settings:
+    """Those that apply to the optimizer as a whole, checked."""
+    options = {
+        name: each.check(name, given.get(name, each.default)) for name, each in OPTIONS.items()
+    }
+    if isinstance(options["loss_scale"], DynamicLossScale):
+        options["skip_nonfinite"] = True
+    return options
+
+
+def validate_modifiers(settings: Settings, given: Container[str]) -> None:
+    """Only what was `given` must take effect: a group switches a modifier off by its main key."""
+    for name, (main, meaning) in _NEEDS.items():
+        if name in given and settings[main] is None and settings[name] != MODIFIERS[name].default:
+            raise ValueError(f"{name}={settings[name]!r} needs {main}, {meaning}")
+    if settings["ema"] is not None and settings["swa_start"] is not None:
+        raise ValueError(
+            f"averaged() gives one average, so pass either ema={settings['ema']!r} "
+            f"or swa_start={settings['swa_start']!r}"
+        )

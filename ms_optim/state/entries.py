@@ -1,0 +1,130 @@
+"""State by name: each entry is one slot of one parameter, with its codec and its place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import mindspore as ms
+import numpy as np
+
+from ms_optim.backends import memory
+from ms_optim.compiler.codecs import Codec, Plain
+from ms_optim.compiler.program import Runs
+from ms_optim.language import host, nodes
+from ms_optim.language.nodes import BLOCK, Level, Shape, Slot
+from ms_optim.language.symbols import as_number, read
+
+_WRITTEN = read(Slot("written", Level.ELEMENT))
+
+
+class Place(Protocol):
+    """Where a slot's values lie, flattened: a `Region`, or an array of a host table."""
+
+    @property
+    def bytes(self) -> int: ...
+
+    def read(self) -> np.ndarray: ...
+
+    def write(self, values: np.ndarray) -> None: ...
+
+    def on_device(self, shape: Shape) -> ms.Tensor | None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """State that a step reads and writes. Compressed state appears as float32."""
+
+    key: str
+    attribute: str
+    shape: Shape
+    codec: Codec
+    places: Mapping[Slot, Place]
+    member: int = 0
+    initial: Callable[[], np.ndarray | float] = float
+    in_stock_checkpoints: bool = False
+    is_common: bool = False  # All tensors of its rule hold the same value.
+    runs: Runs = ()  # Of sharded state: the part that each rank keeps.
+    rank: int = 0
+
+    @property
+    def own(self) -> slice:
+        """The part of the flattened value that this rank keeps."""
+        return slice(*self.runs[self.rank]) if self.runs else slice(0, math.prod(self.shape))
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether `read` gives the buffer's own memory."""
+        return isinstance(self.codec, Plain) and self.codec.slot.dtype != "bfloat16"
+
+    @property
+    def dtype(self) -> str:
+        return memory.held_as(self.codec.slots[0].dtype) if self.is_shared else "float32"
+
+    @property
+    def bytes(self) -> int:
+        return sum(place.bytes for place in self.places.values())
+
+    def require_whole(self) -> None:
+        if self.runs:
+            raise RuntimeError(
+                f"{self.key!r} is sharded among {len(self.runs)} ranks, so one rank cannot read or "
+                "save it; on every rank, call ms_optim.save_shards() or optimizer.state_dict()"
+            )
+
+    def on_device(self) -> ms.Tensor | None:
+        """A tensor over the buffer's own memory, if that is on a GPU."""
+        self.require_whole()
+        return self.places[self.codec.slots[0]].on_device(self.shape) if self.is_shared else None
+
+    def read(self) -> np.ndarray:
+        self.require_whole()
+        return self.read_own().reshape(self.shape)
+
+    def write(self, value: np.ndarray | float) -> None:
+        """Given the whole value, keep this rank's part."""
+        whole = np.broadcast_to(np.asarray(value, self.dtype), self.shape)
+        self.write_own(whole.reshape(-1)[self.own])
+
+    def read_own(self) -> np.ndarray:
+        views = {slot: place.read() for slot, place in self.places.items()}
+        first = views[self.codec.slots[0]]
+        if self.is_shared:
+            return first
+        given = {
+            nodes.load(slot): np.repeat(view, BLOCK)[: first.size]
+            if slot.per_block
+            else memory.to_numpy(view).astype(np.float32)
+            for slot, view in views.items()
+        }
+        return host.evaluate(self.codec.decode().node, given)
+
+    def write_own(self, flat: np.ndarray) -> None:
+        for slot, encoded in self.codec.encode(_WRITTEN, None):
+            values = host.evaluate(as_number(encoded), {_WRITTEN.node: flat})
+            values = values[::BLOCK] if slot.per_block else values
+            self.places[slot].write(memory.from_float32(values, slot.dtype))
+
+
+@dataclass(frozen=True, eq=False)
+class Derived:
+    """State that a stock optimizer keeps and we compute: it is saved, and loading ignores it."""
+
+    key: str
+    attribute: str
+    shape: Shape
+    dtype: str
+    compute: Callable[[], np.ndarray | float]
+    is_shared = False
+    runs = ()
+
+    def on_device(self) -> None:
+        return None
+
+    def read(self) -> np.ndarray:
+        return np.full(self.shape, self.compute(), self.dtype)
+
+    def write(self, value: np.ndarray | float) -> None:
+        """Nothing to keep."""
