@@ -5,12 +5,14 @@ import mindspore as ms
 import pytest
 from mindspore.graph.api import _pynative_executor
 
+from tests import selection
 from tests.support import BACKENDS, DEVICE, MODES
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
-    parser.addoption("--full", action="store_true", help="also run the tests marked full")
+    parser.addoption("--full", action="store_true", help="run every case on every path")
+    parser.addoption("--sample", action="store_true", help="run about one case of each test")
 
 
 def pytest_configure(config):
@@ -23,9 +25,12 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     unwanted = [name for name in ("slow", "full") if not config.getoption(name)]
-    dropped = {item for item in items if any(map(item.get_closest_marker, unwanted))}
-    config.hook.pytest_deselected(items=list(dropped))
-    items[:] = [item for item in items if item not in dropped]
+    kept = [item for item in items if not any(map(item.get_closest_marker, unwanted))]
+    if not config.getoption("full"):
+        kept = list(selection.spread(kept))
+    kept = set(selection.sample(kept) if config.getoption("sample") else kept)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.hookimpl(wrapper=True)

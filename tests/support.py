@@ -1,6 +1,7 @@
 """What the tests share: parameters, gradients, and a step in either mode."""
 
 import os
+from pathlib import Path
 
 import mindspore as ms
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from ms_optim.backends.memory import to_numpy
 from ms_optim.backends.transfer import on_device
 
+ROOT = Path(__file__).parents[1]
 DEVICE = os.environ.get("MS_OPTIM_TEST_DEVICE", "CPU")
 MODES = {"pynative": ms.PYNATIVE_MODE, "graph": ms.GRAPH_MODE}
 BACKENDS = ("fused", "primitive")

@@ -61,6 +61,7 @@ class PrimitiveUpdate(EagerCell):
         self._waiting.ids, self._waiting.gradients = ids, gradient_array(gradients)
         # Plain tensors, or each Parameter would be compiled in.
         values = tuple(Tensor(memory.to_numpy(each).astype(_wide()).reshape(1)) for each in inputs)
+        values = values or (Tensor(0.0),)  # An empty tuple would shift the graph's other inputs.
         with without_gradients():
             for number in range(self._paginate(None).item()):
                 page = tuple(map(Tensor, self._page(np.array([number + 1]))))

@@ -62,6 +62,7 @@ ROWS = [
             *stored_peers("FTRL"),
         ],
         [("initial_accum", -0.1), ("lr_power", 0.5), ("l1", -1.0), ("use_locking", True)],
+        refuses=("state_dtype",),
     ),
     Row(
         "Adadelta",
@@ -97,6 +98,7 @@ ROWS = [
             like_torch("Rprop", {"learning_rate": 0.01}),
         ],
         [("etas", 0.5), ("etas", (0.5, 1.2, 2.0)), ("step_sizes", (1.0, 0.1)), BAD_DECAY],
+        refuses=("state_dtype",),
     ),
     Row(
         "NAdam",

@@ -31,6 +31,7 @@ class Row:
     peers: list = field(default_factory=list)
     bad_settings: list = field(default_factory=list)  # (name, value), each to be refused.
     make: Callable = None  # Where that is not `ms_optim.<name>(params, **settings)`.
+    refuses: tuple = ()  # Options that it cannot take.
 
     def build(self, params, **options):
         return self.build_with(params, **{**self.settings, **options})

@@ -174,3 +174,25 @@ def test_a_tiny_second_moment_is_not_rounded_to_zero():
 def test_unsafe_state_is_refused():
     with pytest.raises(ValueError, match=r"AdamW cannot take state_dtype='int8'.*vhat"):
         ms_optim.AdamW(support.parameters(LARGE), amsgrad=True, state_dtype="int8")
+
+
+def test_the_loss_scale_stops_short_of_overflow(backend):
+    scale = ms_optim.DynamicLossScale(2.0**125, growth_interval=1)
+    optimizer = ms_optim.SGD(support.parameters(), loss_scale=scale, backend=backend)
+    support.run(optimizer, 4)
+    assert float(optimizer.current_loss_scale) == 2.0**126
+
+
+def test_state_is_compressed_from_4096_elements_on():
+    params = support.parameters([(4095,), (4096,)])
+    optimizer = ms_optim.Momentum(params, 1, 0.9, state_dtype="int8")
+    support.run(optimizer, 1)
+    gradients = support.gradient_arrays(0, [(4095,), (4096,)])
+    kept = support.values(optimizer.moments)
+    assert [np.array_equal(*pair) for pair in zip(kept, gradients)] == [True, False]
+
+
+@support.gpu_only
+def test_bfloat16_weights_are_refused_where_mindspore_has_no_ops_for_them():
+    with pytest.raises(TypeError, match="no bfloat16 kernels on GPU"):
+        ms_optim.SGD(support.parameters(dtype=ms.bfloat16), backend="primitive")

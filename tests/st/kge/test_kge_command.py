@@ -17,6 +17,7 @@ import pytest
 
 from ms_optim.cli.main import main
 from tests.kge_support import write_learnable_graph
+from tests.support import ROOT
 
 RECIPE = "--hidden_dim 32 --batch_size 128 --neg_sample_size 16 --lr 0.1 -adv"
 SAVED = ["config.json", "toy_DistMult_entity.npy", "toy_DistMult_relation.npy"]
@@ -241,7 +242,7 @@ def test_public_graphs(flags, least, data_folder):
 
 @pytest.mark.parametrize("arguments", ["", "graph", "eager cpu", "graph tpu", "graph cpu more"])
 def test_the_script_prints_its_usage(arguments):
-    script = Path(__file__).parents[2] / "ci/kge_test.sh"
+    script = ROOT / "ci/kge_test.sh"
     result = subprocess.run(["bash", script, *arguments.split()], capture_output=True, text=True)
     assert result.returncode == 2
     assert result.stderr.startswith("Usage:")

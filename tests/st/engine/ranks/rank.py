@@ -9,7 +9,7 @@ import mindspore as ms
 from mindspore import communication
 
 from tests import support
-from tests.st.ranks import cases
+from tests.st.engine.ranks import cases
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])

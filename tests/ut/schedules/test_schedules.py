@@ -4,15 +4,15 @@ import copy
 import json
 import math
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from ms_optim import schedules as s
+from tests.support import ROOT
 
-OPTAX = json.loads((Path(__file__).parents[1] / "data/optax_schedules.json").read_text())
+OPTAX = json.loads((ROOT / "tests/data/optax_schedules.json").read_text())
 
 # Ours, the name of torch's, its optimizer's rate, its arguments, and the steps that it defines.
 TORCH = [

@@ -10,8 +10,7 @@ from mindspore import nn, ops
 
 import ms_optim
 from ms_optim import State, TraceError, from_rule
-from tests import support
-from tests.st import regression
+from tests import regression, support
 from tests.support import assert_close, assert_same, paths, state_of, values
 
 

@@ -6,8 +6,7 @@ import pytest
 from mindspore import nn, ops
 
 import ms_optim
-from tests import support
-from tests.st import regression
+from tests import regression, support
 from tests.support import assert_close, assert_same, parameter, tensor, values
 
 

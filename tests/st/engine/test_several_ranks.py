@@ -9,8 +9,8 @@ import pytest
 
 import ms_optim
 from tests import support
-from tests.st.ranks import cases
-from tests.st.ranks.launch import launch
+from tests.st.engine.ranks import cases
+from tests.st.engine.ranks.launch import launch
 from tests.table import ROWS
 
 pytestmark = pytest.mark.skipif(support.DEVICE != "CPU", reason="needs a GPU for each rank")

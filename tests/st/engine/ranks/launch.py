@@ -13,8 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support import ROOT
+
 LOOPBACK = "127.0.0.1"
-_ROOT = Path(__file__).parents[3]
 
 
 @dataclass
@@ -38,7 +39,7 @@ def launch(ranks, cases, folder, limit=900):
     environment = {
         **os.environ,
         "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": str(_ROOT),
+        "PYTHONPATH": str(ROOT),
         "MS_WORKER_IP": LOOPBACK,
         "MS_NODE_TIMEOUT": "15",  # How long the scheduler outlives a dead rank.
     }

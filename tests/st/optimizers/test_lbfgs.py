@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import ms_optim
-from tests import support
-from tests.st import regression
+from tests import regression, support
 from tests.support import assert_close, assert_same, state_of, values
 
 SHAPES = ((4, 5), (10,))

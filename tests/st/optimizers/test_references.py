@@ -1,7 +1,6 @@
 """Stored reference runs; each file in tests/data names its source."""
 
 import json
-from pathlib import Path
 
 import mindspore as ms
 import numpy as np
@@ -10,8 +9,9 @@ from mindspore import nn
 
 import ms_optim
 from tests import support
+from tests.support import ROOT
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = ROOT / "tests/data"
 ASGD = json.loads((DATA / "asgd_2021.json").read_text())
 LAMB = json.loads((DATA / "lamb.json").read_text())
 

@@ -10,7 +10,6 @@ from tests.table import ROWS
 CASES = {
     f"{row.name}-{number}": (row, peer) for row in ROWS for number, peer in enumerate(row.peers)
 }
-FIRST_CASES = [f"{row.name}-0" for row in ROWS if row.peers]
 
 
 @functools.cache
@@ -19,16 +18,7 @@ def expected(case):
     return peer.weights(peer.steps, peer.shapes)
 
 
-def matrix():
-    """By default: all cases fused, and each optimizer's first one on primitives in a graph."""
-    for case in CASES:
-        for mode in support.MODES:
-            for backend in support.BACKENDS:
-                quick = backend == "fused" or (mode == "graph" and case in FIRST_CASES)
-                yield pytest.param(case, mode, backend, marks=() if quick else pytest.mark.full)
-
-
-@pytest.mark.parametrize(("case", "mode", "backend"), list(matrix()), indirect=["mode", "backend"])
+@pytest.mark.parametrize("case", CASES)
 def test_matches_its_peer(case, mode, backend):
     row, peer = CASES[case]
     assert peer.steps >= 50

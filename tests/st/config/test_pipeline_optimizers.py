@@ -7,9 +7,8 @@ from mindspore import nn
 
 import ms_optim
 from ms_optim.config import optimizer_from_pipeline
-from tests import support
+from tests import regression, support
 from tests.configs import minimal, saved
-from tests.st import regression
 
 DROPPING = (
     "manual_step_learning_rate { initial_learning_rate: .1 schedule { step: 2 learning_rate: .01 }}"

@@ -6,12 +6,11 @@ import pytest
 from mindspore import nn
 
 import ms_optim
-from tests import support
-from tests.st import regression
+from tests import regression, support
 from tests.support import assert_close, assert_same, paths, state_of, values
 from tests.table import ROWS, every_row
 
-EAGER, GRAPH = ("pynative", "fused"), ("graph", "fused")
+EAGER = ("pynative", "fused")
 DROP_INS = [row for row in ROWS if any(peer.stock_settings for peer in row.peers)]
 
 
@@ -26,7 +25,6 @@ def test_every_public_optimizer_is_a_row():
 
 
 @every_row
-@paths(EAGER, GRAPH)
 def test_trains_through_model(row, mode, backend):
     network = regression.network()
     before = regression.loss_of(network)

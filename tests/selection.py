@@ -1,0 +1,42 @@
+"""Which cases run by default, and which of those with --sample. `--full` runs every case."""
+
+import collections
+import zlib
+
+PATH = ("mode", "backend")
+
+
+def _by_function(items):
+    functions = collections.defaultdict(list)
+    for item in items:
+        functions[item.path.name, item.originalname].append(item)
+    for name, cases in functions.items():
+        # A start of its own for each test, so that an optimizer meets other paths in other tests.
+        yield zlib.crc32(repr(name).encode()), cases
+
+
+def _variant(item):
+    """What tells a case from the others, apart from its mode and backend."""
+    spec = getattr(item, "callspec", None)
+    words = spec.id.split("-") if spec else []
+    path = [spec.params[name] for name in PATH if name in spec.params] if spec else []
+    return tuple(word for word in words if word not in path)
+
+
+def spread(items):
+    """Deals a test's paths out among its variants, so that every one of each runs."""
+    for start, cases in _by_function(items):
+        variants = collections.defaultdict(list)
+        for case in cases:
+            variants[_variant(case)].append(case)
+        for turn, paths in enumerate(variants.values(), start):
+            if len(paths) == 4:  # Alternate ones then differ in both mode and backend.
+                paths = [*paths[:2], paths[3], paths[2]]
+            hands = min(len(variants), len(paths))
+            yield from paths[turn % hands :: hands]
+
+
+def sample(items):
+    """One case of each test, and every case of those that are marked `core`."""
+    for start, cases in _by_function(items):
+        yield from cases if cases[0].get_closest_marker("core") else [cases[start % len(cases)]]
