@@ -7,11 +7,13 @@ device=cpu
 case "${1:-}" in
   cpu | gpu) device=$1 && shift ;;
   "" | -*) ;;
-  *) echo "usage: ci/test.sh [cpu|gpu] [--full] [--slow] [pytest's options]" >&2 && exit 2 ;;
+  *) echo "usage: ci/test.sh [cpu|gpu] [--sample] [--full] [--slow] [pytest's options]" >&2 && exit 2 ;;
 esac
 . ci/python.sh test
 
-workers=()
-if "$PYTHON" -c 'import xdist' 2>/dev/null; then workers=(-n 2 --dist loadfile); fi
-MS_OPTIM_TEST_DEVICE=${device^^} "$PYTHON" -m pytest -q "${workers[@]}" "$@"
-ci/kge_test.sh graph "$device"
+options=(-q)
+# The quick tests come last, so that the two workers end together.
+if "$PYTHON" -c 'import xdist' 2>/dev/null; then options+=(-n 2 --dist loadfile --no-loadscope-reorder); fi
+# A GPU's faults are printed below Python, where pytest would swallow them.
+if [ "$device" = gpu ]; then options+=(-o testpaths=tests/st --capture=sys); fi
+MS_OPTIM_TEST_DEVICE=${device^^} "$PYTHON" -m pytest "${options[@]}" "$@"

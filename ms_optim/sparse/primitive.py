@@ -25,7 +25,7 @@ from ms_optim.sparse.callbacks import python_op
 from ms_optim.sparse.rule import RowRule
 
 _PAGE_ELEMENTS = 1 << 16
-_scatter = ops.ScatterUpdate()
+_scatter, _scatter_numbers = ops.ScatterUpdate(), ops.ScatterNdUpdate()
 
 
 class PrimitiveUpdate(EagerCell):
@@ -90,7 +90,10 @@ def _wide() -> str:
 
 def _write_rows(array: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     values = op.cast(values, array.dtype)
-    return _scatter(array, rows, values if array.ndim == 2 else op.reshape(values, (-1,)))
+    if array.ndim == 2:
+        return _scatter(array, rows, values)
+    # Numbers for each row may be float64, for which ScatterUpdate has no GPU kernel.
+    return _scatter_numbers(array, op.reshape(rows, (-1, 1)), op.reshape(values, (-1,)))
 
 
 class _Page(Stack):

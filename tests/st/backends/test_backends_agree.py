@@ -56,7 +56,7 @@ def outcome(seed, backend):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.full) for n in range(8, 40))]
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 40))]
 )
 def test_random_configuration(seed):
     fused, primitive = (outcome(seed, backend) for backend in support.BACKENDS)
@@ -67,8 +67,8 @@ def test_random_configuration(seed):
         )
 
 
-def test_a_thousand_tensors_train_in_a_graph(backend):
-    ms.set_context(mode=ms.GRAPH_MODE)
+@support.paths(("graph", "fused"))
+def test_a_thousand_tensors_train(mode, backend):
     params = [support.parameter([i, 1], f"w{i}") for i in range(1000)]
     step = support.stepper(ms_optim.ASGD(params, 0.5, lambd=0, backend=backend))
     gradients = [support.tensor([2, i]) for i in range(1000)]

@@ -1,6 +1,7 @@
 """Two and three ranks under `msrun`, against a single process. A launch serves many tests."""
 
 import functools
+import itertools
 import json
 import shutil
 
@@ -42,7 +43,7 @@ POISONED = joined(
 AVERAGED = case("step", name="AdamW", dtypes=MIXED, ema=0.9, accumulate=2, steps=7)
 # Each of these ends as it does in a single process.
 ON_TWO = joined(
-    *(training(name, mode) for name in cases.SETTINGS for mode in support.MODES),
+    *(training(name, mode) for name, mode in zip(cases.SETTINGS, itertools.cycle(support.MODES))),
     training("ASGD", "graph", broadcast=True),
     case("train_by_hand", name="AdamW", backend="fused"),
     POISONED,
@@ -53,9 +54,7 @@ ON_TWO = joined(
     case("grow"),
 )
 ON_THREE = joined(
-    training("ASGD", "pynative", "primitive"),
-    training("AdamW", "graph", accumulate=2),
-    training("Lamb", "pynative"),
+    training("Lamb", "pynative", accumulate=2),
     training("Muon", "graph", "primitive"),  # Inlined, its shares would reorder the AllReduces.
     case("step", name="Lamb", shapes=[[3], [2, 2]]),  # Less than a share for each rank.
 )

@@ -64,7 +64,7 @@ def test_a_kernel_moves_as_its_flattened_matrix(row):
 
 
 @each_of(*ROW)
-@paths(GRAPH)
+@paths(EAGER, GRAPH)
 def test_matrices_of_a_batch_keep_their_own_clocks(row, mode, backend):
     """One starts late and so renews its preconditioner on other steps; another gets a NaN."""
     shapes = [(5, 6)] * 3

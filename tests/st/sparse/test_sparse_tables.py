@@ -98,7 +98,7 @@ def rule_cases():
     for row in ROWS:
         if row.name not in {*NOT_BY_ROWS, "LazyAdam"} and row.make is None:
             for kind, backend in KINDS:
-                quick = row.name in ("SGD", "FTRL") or (
+                quick = row.name in ("SGD", "FTRL", "NAdam") or (
                     row.name in ("Adagrad", "ASGD", "Lamb") and backend == "fused"
                 )
                 yield pytest.param(
