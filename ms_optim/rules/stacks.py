@@ -12,6 +12,7 @@ import numpy as np
 from mindspore import Tensor, ops
 from mindspore.ops.operations.linalg_ops import Eigh
 
+from ms_optim import devices
 from ms_optim.language.nodes import Shape
 
 product = ops.BatchMatMul()
@@ -89,10 +90,17 @@ def _columns_of_ones(count: int, length: int) -> Tensor:
 
 def chosen(flags: Tensor, new: Tensor, old: Tensor) -> Tensor:
     """For each matrix, `new` where its flag is 1 and `old` where it is 0."""
-    # Gathering is several times faster than Select with a broadcast condition.
+    if not _on_host():  # Concat would upload its inputs' addresses in each step.
+        return ops.select(for_each_row(new, flags) > 0, new, old)
+    # On CPU, gathering is several times faster than Select with a broadcast condition.
     count = flags.shape[0]
     rows = _positions(count) + ops.cast(flags, ms.int32) * count
     return _gather(_concat((old, new)), rows, 0)
+
+
+@ms.constexpr
+def _on_host() -> bool:
+    return devices.current().is_host
 
 
 @ms.constexpr

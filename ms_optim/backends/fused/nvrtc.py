@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import locale
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from ms_optim.backends.fused.compilers import FusedUnavailableError
 _LIBRARIES = ("libnvrtc.so.11.2", "libnvrtc.so.11.1", "libnvrtc.so.12", "libnvrtc.so.13")
 _FLAGS = ("-std=c++17", "--fmad=false")  # Unfused, the results are the CPU's.
 _OLDEST_CARD = 60  # The first with atomic sums of doubles.
+_use_locale = ctypes.CFUNCTYPE(c_void_p, c_void_p)(("uselocale", ctypes.CDLL(None)))
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,14 @@ def translate(source: str, *flags: str) -> tuple[bytes | None, str]:
         return text.value
 
     library.nvrtcCreateProgram(byref(program), source.encode(), b"kernel.cu", 0, None, None)
-    users_locale = locale.setlocale(locale.LC_ALL)
+    threads_locale = _use_locale(None)
     try:
         listed = (c_char_p * len(options))(*options)
         failed = library.nvrtcCompileProgram(program, len(options), listed)
         return None if failed else fetched("PTX"), fetched("ProgramLog").decode(errors="replace")
     finally:
-        # NVRTC leaves the "C" locale behind, under which `open()` reads files as ASCII.
-        locale.setlocale(locale.LC_ALL, users_locale)
+        # NVRTC leaves the thread in the "C" locale, under which `open()` reads files as ASCII.
+        _use_locale(threads_locale)
         library.nvrtcDestroyProgram(byref(program))
 
 

@@ -78,6 +78,7 @@ def test_compiling_leaves_the_locale_alone():
         chosen = locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
         assert nvrtc.translate("")[0]
         assert locale.setlocale(locale.LC_CTYPE) == chosen
+        assert locale.nl_langinfo(locale.CODESET) == "UTF-8"
     finally:
         locale.setlocale(locale.LC_CTYPE, before)
 
