@@ -156,7 +156,9 @@ class Plan:
 
     def op(self, shapes: object, dtypes: object) -> ops.Custom:
         """It takes `ticket` and then the inputs, which it may update in place."""
-        return ops.Custom(f"{self.launcher.path}:Step", shapes, dtypes, "aot")
+        op = ops.Custom(f"{self.launcher.path}:Step", shapes, dtypes, "aot")
+        # The compiler takes primitives with equal attributes for one and the same.
+        return op.add_prim_attr("serial", self.ticket.shape[-1])
 
     def retire(self) -> None:
         """Make the graphs that hold it fail from now on."""
