@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -41,6 +42,13 @@ def pytest_runtest_call():
         if "no bfloat16 kernels on GPU" in str(error):  # For weights, on the primitive backend.
             pytest.skip(str(error))
         raise
+
+
+@pytest.fixture(autouse=True)
+def freeze_what_outlives_a_test():
+    """MindSpore collects garbage before each compile, which takes as long as the heap is large."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

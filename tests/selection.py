@@ -37,6 +37,7 @@ def spread(items):
 
 
 def sample(items):
-    """One case of each test, and every case of those that are marked `core`."""
-    for start, cases in _by_function(items):
+    """One case of each test, but all of those marked `core` and none of those marked `long`."""
+    brief = (item for item in items if not item.get_closest_marker("long"))
+    for start, cases in _by_function(brief):
         yield from cases if cases[0].get_closest_marker("core") else [cases[start % len(cases)]]

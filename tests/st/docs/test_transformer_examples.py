@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import mindspore as ms
 import numpy as np
@@ -35,6 +36,7 @@ def losses_in(output):
     return [float(loss) for loss in re.findall(r"validation loss ([\d.]+)", output)]
 
 
+@pytest.mark.long
 def test_bert_resumes_exactly_after_a_kill(text, tmp_path):
     def bert(checkpoint, *more):
         settings = ("--steps", 30, "--report-every", 5, "--checkpoint", checkpoint, *more)
@@ -65,6 +67,7 @@ def test_bert_resumes_exactly_after_a_kill(text, tmp_path):
     assert_same(saved("killed.ckpt"), saved("unbroken.ckpt"))
 
 
+@pytest.mark.skipif(bool(find_spec("gpu_sim")), reason="a simulated GPU takes over ten minutes")
 @pytest.mark.parametrize(
     "names",
     [

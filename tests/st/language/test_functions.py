@@ -94,10 +94,10 @@ def test_on_numbers_for_each_tensor(backend):
         name: lambda F, p, g, formula=formula: formula(F, F.sum(p), F.sum(g))
         for name, formula in FORMULAS.items()
     }
-    params = [support.parameter([x], f"w{index}") for index, x in enumerate(X)]
+    sums = X + 0, Y + 0  # Without -0, whose sign a sum may drop.
+    params = [support.parameter([x], f"w{index}") for index, x in enumerate(sums[0])]
     optimizer = recorder(of_sums, "tensor")(params, backend=backend)
-    support.stepper(optimizer)(Y[:, None])
-    sums = X + 0, Y + 0  # A sum drops the sign of a zero.
+    support.stepper(optimizer)(sums[1][:, None])
     assert_as_numpy(states_of(optimizer), *sums, by_ops=backend == "primitive")
 
 
