@@ -126,7 +126,7 @@ def test_names_never_reach_the_source(folder, mode):
     support.stepper(optimizer)([[1]])
     assert optimizer.parameters[0].asnumpy().tolist() == [0.5]
     other = ms_optim.SGD(support.parameters(), 0.25, backend="fused")
-    assert optimizer._built.backend.text == other._plan.backend.text
+    assert optimizer._built.backend.text == other._built.backend.text
 
 
 @pytest.mark.parametrize(
