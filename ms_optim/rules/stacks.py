@@ -108,11 +108,17 @@ def _positions(count: int) -> Tensor:
     return Tensor(np.arange(count, dtype=np.int32))
 
 
+def _values_above_vectors(square: Tensor) -> Tensor:
+    values, vectors = _eigh(square)
+    return _concat((values.reshape((1, -1)), vectors))
+
+
 def _eigen_of_one(square: Tensor) -> Tensor:
+    if _on_host():
+        return _values_above_vectors(square)
     # On GPU, Eigh raises on what is not finite; on CPU the result is NaN, as it is here.
-    zero = (square * 0).sum()
-    values, vectors = _eigh(ops.select(ops.isfinite(square), square, ops.zeros_like(square)))
-    return _concat((values.reshape((1, -1)), vectors)) - ops.abs(zero)
+    finite = ops.select(ops.isfinite(square), square, ops.zeros_like(square))
+    return _values_above_vectors(finite) - ops.abs((square * 0).sum())
 
 
 def eigen(squares: Tensor) -> tuple[Tensor, Tensor]:

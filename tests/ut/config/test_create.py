@@ -16,7 +16,7 @@ def test_names_are_the_public_optimizers():
         name
         for name, each in vars(ms_optim).items()
         if inspect.isclass(each) and issubclass(each, ms_optim.Optimizer)
-        if hasattr(each, "_recipe") and "params" in inspect.signature(each.__init__).parameters
+        if hasattr(each, "_declaration") and "params" in inspect.signature(each.__init__).parameters
     ]
     assert ms_optim.names() == sorted(public, key=str.lower)
     assert {"AdamW", "RMSProp", "SGD"} <= set(public)

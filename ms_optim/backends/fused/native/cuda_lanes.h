@@ -59,6 +59,13 @@ template <class Raw, class T> DEVICE void write_some(T* to, Raw raw, int n) {
   }
 }
 
+// In PTX, or the compiler merges a wide store with the narrow ones of the other branch.
+DEVICE void store_wide(void* to, uint4 x) {
+  asm volatile("st.v4.u32 [%0], {%1, %2, %3, %4};"
+               : : "l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
+}
+template <class Wide> DEVICE void store_wide(void* to, Wide x) { *(Wide*)to = x; }
+
 // One wide access where the address allows it; a view may start anywhere.
 template <class Raw, class T> DEVICE void read_whole(Raw& raw, const T* from) {
   typedef typename Word<sizeof(Raw)>::type Wide;
@@ -68,7 +75,7 @@ template <class Raw, class T> DEVICE void read_whole(Raw& raw, const T* from) {
 template <class Raw, class T> DEVICE void write_whole(T* to, const Raw& raw) {
   typedef typename Word<sizeof(Raw)>::type Wide;
   if ((uintptr_t)to % sizeof(Raw)) write_some(to, raw, PARTS);
-  else *(Wide*)to = bits_as<Wide>(raw);
+  else store_wide(to, bits_as<Wide>(raw));
 }
 
 DEVICE double sum_of_warp(double own) {
