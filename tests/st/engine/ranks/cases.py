@@ -149,7 +149,7 @@ def step(name, mode="pynative", steps=5, largest_message=messages.LARGEST_MESSAG
 def step_as_on_a_device():
     """Outside a graph, ranks on CPU gather in place. This takes the other devices' route."""
     optimizer = build("AdamW", accumulate=2)
-    optimizer._runner.__dict__["_on_cpu"] = False
+    optimizer._assembled.runner.__dict__["_on_cpu"] = False
     support.run(optimizer, 5)
     return outcome(optimizer)
 
