@@ -193,3 +193,12 @@ def test_bad_modifiers_are_refused_in_an_optimizer_and_in_a_group(settings, mess
         ms_optim.SGD(support.parameters(), **settings)
     with pytest.raises((TypeError, ValueError), match=message):
         ms_optim.SGD([{"params": support.parameters(), **settings}])
+
+
+@pytest.mark.parametrize(("agreeing", "factor"), [(50, 200), (1, 1000)])
+def test_a_cautious_step_is_scaled_up_at_most_a_thousand_times(agreeing, factor):
+    weight = support.parameter(np.zeros(10_000))
+    step = support.stepper(ms_optim.Momentum([weight], 1, 0.5, cautious=True))
+    step([np.ones(10_000)])
+    step([np.where(np.arange(10_000) < agreeing, 0.5, -0.1)])
+    np.testing.assert_allclose(weight.asnumpy()[[0, -1]], [-1 - factor, -1], rtol=1e-6)

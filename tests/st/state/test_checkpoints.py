@@ -62,6 +62,7 @@ DAMAGE = {
         support.parameters()
     ).state_dict(),
     "format 99": lambda state: {**state, "ms_optim.format": np.array(99)},
+    "format 2,": lambda state: {**state, "ms_optim.format": np.array(2)},
     "no place for 'missed_steps.extra'": lambda state: {**state, "missed_steps.extra": np.array(0)},
     "lacks 'lamb_m.layer0.weight'": lambda _: ms.nn.Adam(support.parameters()).parameters_dict(),
 }

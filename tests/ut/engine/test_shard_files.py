@@ -122,6 +122,8 @@ def test_a_damaged_shard_is_named(saved):
     for damaged in (content[:-1], bytes(len(content))):
         path.write_bytes(damaged)
         assert_refused(saved, ValueError, r"rank-0-of-1\.zip is damaged")
+    path.write_bytes(content[:1000])
+    assert_refused(saved, ValueError, f"it has 1000 bytes, not {len(content)}")
 
 
 def test_a_bad_manifest_is_named(saved):
