@@ -198,7 +198,7 @@ def test_bfloat16_weights_are_refused_where_mindspore_has_no_ops_for_them():
         ms_optim.SGD(support.parameters(dtype=ms.bfloat16), backend="primitive")
 
 
-def test_a_tiny_second_moment_is_not_rounded_to_zero(backend):
+def test_no_second_moment_in_a_block_falls_to_zero(backend):
     gradient = np.full(4096, 1e-7)
     gradient[::32] = 1
     optimizer = ms_optim.Adam(support.parameters([(4096,)]), state_dtype="int8", backend=backend)
