@@ -37,7 +37,8 @@ def spread(items):
 
 
 def sample(items):
-    """One case of each test, but all of those marked `core` and none of those marked `long`."""
+    """One case of each test, or else its cases that are marked `core`; none that is `long`."""
     brief = (item for item in items if not item.get_closest_marker("long"))
     for start, cases in _by_function(brief):
-        yield from cases if cases[0].get_closest_marker("core") else [cases[start % len(cases)]]
+        core = [case for case in cases if case.get_closest_marker("core")]
+        yield from core or [cases[start % len(cases)]]

@@ -21,7 +21,7 @@ def test_every_public_optimizer_is_a_row():
         for name, each in exported.items()
         if isinstance(each, type) and issubclass(each, ms_optim.Optimizer)
     }
-    assert rules - {"Optimizer"} <= {row.name for row in ROWS}
+    assert rules - {"Optimizer"} <= {row.name for row in ROWS if row.peers}
 
 
 @every_row

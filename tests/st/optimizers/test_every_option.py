@@ -65,7 +65,6 @@ def test_no_option_is_left_out():
     assert {*TOGETHER, *OTHER_AVERAGE, *tested_elsewhere} == {*OPTIONS, *MODIFIERS}
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(
     ("row", "paths"),
     [

@@ -18,7 +18,10 @@ def expected(case):
     return peer.weights(peer.steps, peer.shapes)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=pytest.mark.core) if case.endswith("-0") else case for case in CASES],
+)
 def test_matches_its_peer(case, mode, backend):
     row, peer = CASES[case]
     assert peer.steps >= 50
