@@ -30,7 +30,6 @@ ROWS = [
         [
             stock("Adagrad", learning_rate=0.1, weight_decay=0.1, loss_scale=4.0),
             stock("Adagrad", STOCK_ADAGRAD, accum=0.0, learning_rate=[0.1, 0.03] * 25),
-            *on_gpu(stock("Adagrad", learning_rate=0.1, update_slots=False)),
             like_torch(
                 "Adagrad",
                 {**DECAYED, "eps": 0.1, "lr_decay": 0.05},

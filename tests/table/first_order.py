@@ -1,6 +1,10 @@
+from dataclasses import replace
+
 from tests.table.row import Row, on_gpu, stock, torch_peer
 
 BAD_BETAS = [("beta1", 1.0), ("beta1", -0.1), ("beta2", 1.5), ("eps", -1e-8)]
+# The stock class ignores use_nesterov on CPU, and on GPU if there are several parameters.
+STOCK_NESTEROV = stock("Momentum", learning_rate=0.05, momentum=0.9, use_nesterov=True)
 
 ROWS = [
     Row(
@@ -19,8 +23,7 @@ ROWS = [
         [
             stock("Momentum", learning_rate=0.05, momentum=0.9, weight_decay=0.01, loss_scale=4.0),
             stock("Momentum", learning_rate=[0.05, 0.01] * 25, momentum=0.9),
-            # The stock class ignores use_nesterov on CPU.
-            *on_gpu(stock("Momentum", learning_rate=0.05, momentum=0.9, use_nesterov=True)),
+            *on_gpu(replace(STOCK_NESTEROV, shapes=((5, 7),))),
             torch_peer(
                 {"learning_rate": 0.05, "momentum": 0.9, "use_nesterov": True},
                 "SGD",
