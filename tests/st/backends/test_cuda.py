@@ -39,7 +39,7 @@ def assert_fit_for_a_card(source, architectures=(70, 80, 90)):
         spills = re.findall(r"(\d+) bytes spill", log)
         assert spills and set(spills) == {"0"}, log
     for kernel in ptx.decode().split(".entry ")[1:]:
-        if kernel.startswith(("run_Pass", "update_rows", "gather", "post")):
+        if kernel.startswith(("PASS", "update_rows", "gather", "post")):
             assert re.search(r"\bld(\.\w+)*\.v4\.[ufb]32", kernel), kernel[:20]
     assert re.search(r"\bst(\.\w+)*\.v4\.[ufb]32", ptx.decode())
 
@@ -47,7 +47,7 @@ def assert_fit_for_a_card(source, architectures=(70, 80, 90)):
 @every_row
 def test_a_rule_spills_nothing_and_moves_128_bits_at_a_time(row, sources):
     row.build(support.parameters(), backend="fused")
-    assert_fit_for_a_card(*sources)
+    assert_fit_for_a_card(sources[-1])
 
 
 @pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])

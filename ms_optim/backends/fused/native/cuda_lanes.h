@@ -1,7 +1,8 @@
 // On a GPU a lane is a plain number, and a thread takes four elements in one wide load.
 constexpr int WIDTH = 1, PARTS = 4, THREADS = 256, WARP = 32;
 
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+// Without a number of blocks, ptxas may spill a register to fit one more.
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
 typedef float Floats;
 typedef double Doubles;
