@@ -29,7 +29,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 cd "$root"
-MS_OPTIM_TEST_DEVICE=$device "$python" -m pytest -q tests/st/kge/test_kge_scores.py -k "$mode" ||
+MS_OPTIM_TEST_DEVICE=$device "$python" -m pytest -q --full tests/st/kge/test_kge_scores.py -k "$mode" ||
     fail "score functions"
 
 cd "$scratch"
