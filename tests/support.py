@@ -123,3 +123,12 @@ def assert_same(actual, expected):
     assert len(actual) == len(expected)
     for key in expected if isinstance(expected, dict) else range(len(expected)):
         np.testing.assert_array_equal(actual[key], expected[key], err_msg=str(key), strict=True)
+
+
+def assert_backends_agree(fused, primitive):
+    """Two dicts of arrays."""
+    assert fused.keys() == primitive.keys()
+    for key, value in fused.items():
+        np.testing.assert_allclose(
+            value, primitive[key], 1e-5, 1e-6, equal_nan=False, err_msg=str(key)
+        )

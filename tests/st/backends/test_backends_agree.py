@@ -60,11 +60,7 @@ def outcome(seed, backend):
 )
 def test_random_configuration(seed):
     fused, primitive = (outcome(seed, backend) for backend in support.BACKENDS)
-    assert fused.keys() == primitive.keys()
-    for key, value in fused.items():
-        np.testing.assert_allclose(
-            value, primitive[key], 1e-5, 1e-6, equal_nan=False, err_msg=str(key)
-        )
+    support.assert_backends_agree(fused, primitive)
 
 
 @support.paths(("graph", "fused"))

@@ -76,8 +76,4 @@ def test_no_option_is_left_out():
 )
 def test_opposite_paths_agree(row, paths):
     fused, primitive = (outcome(row, *path) for path in paths)
-    assert fused.keys() == primitive.keys()
-    for key, value in fused.items():
-        np.testing.assert_allclose(
-            value, primitive[key], 1e-5, 1e-6, equal_nan=False, err_msg=str(key)
-        )
+    support.assert_backends_agree(fused, primitive)
