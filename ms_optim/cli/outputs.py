@@ -1,7 +1,10 @@
-"""Checks the files that a command is to write, before it does the work."""
+"""The files that a command writes: checked before the work, and written whole."""
 
 from __future__ import annotations
 
+import os
+import shutil
+import uuid
 from pathlib import Path
 
 
@@ -21,3 +24,31 @@ def check_plot(path: Path) -> None:
     if path.suffix[1:].lower() not in formats:
         raise ValueError(f"--plot must end in one of .{', .'.join(formats)}, got {str(path)!r}")
     check_file(path)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A failure leaves the earlier file as it was."""
+    if path.exists() and not path.is_file():  # A pipe cannot be renamed over.
+        path.write_bytes(content)
+        return
+    target = Path(os.path.realpath(path))
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError(f"cannot write {path}: it is read-only")
+    draft = target.with_name(f".ms_optim-{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def printable(text: str) -> str:
+    """A file's name may hold bytes that are not UTF-8; they become escapes."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import io
+import sys
 from pathlib import Path
 
 import numpy as np
 
-from ms_optim.cli.outputs import check_plot
+from ms_optim.cli.outputs import check_plot, printable, write_whole
 from ms_optim.config.pipeline import LOOPS, Training, read_training
 from ms_optim.schedules import Schedule
 
@@ -41,14 +43,16 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--steps must be from 1 to {_MOST_STEPS:,}, got {arguments.steps}")
     if arguments.plot is not None:
         check_plot(arguments.plot)
+        if arguments.plot.exists() and arguments.plot.samefile(arguments.file):
+            raise ValueError(f"--plot {arguments.plot} is the config itself")
     training = read_training(arguments.file, arguments.loop)
     horizon = arguments.steps or training.num_steps or _past_the_last_landmark(training)
-    print(_summary(training), _rates(training, horizon), sep="\n\n", end="\n\n")
+    print(printable(_summary(training)), _rates(training, horizon), sep="\n\n", end="\n\n")
     if arguments.plot is None:
         print(_curve(training.rate.schedule, horizon))
     else:
-        _plot(training, horizon, Path(arguments.file).name, arguments.plot)
-        print(f"wrote {arguments.plot}")
+        _plot(training, horizon, printable(Path(arguments.file).name), arguments.plot)
+        print(printable(f"wrote {arguments.plot}"))
     return 0
 
 
@@ -83,10 +87,11 @@ def _rates(training: Training, horizon: int) -> str:
         events.setdefault(horizon, [])
     width = max(len(f"{max(events):,}"), len("step"))
     lines = [f"{'step':>{width}}  rate"]
-    for step in sorted(events):
+    steps = sorted(events)
+    for step, rate in zip(steps, training.rate.schedule(np.array(steps, float))):
         is_late = training.num_steps is not None and step >= training.num_steps
         remark = ", ".join(events[step] + ["after the run"] * is_late)
-        lines.append(f"{step:>{width},}  {training.rate.schedule(step):<12.6g}  {remark}".rstrip())
+        lines.append(f"{step:>{width},}  {rate:<12.6g}  {remark}".rstrip())
     return "\n".join(lines)
 
 
@@ -112,7 +117,34 @@ def _plot(training: Training, horizon: int, title: str, path: Path) -> None:
     steps = np.union1d(np.floor(np.linspace(0, horizon, _PLOTTED_POINTS)), corners)
     axes = figure.subplots()
     axes.plot(steps, training.rate.schedule(steps))
-    axes.set_title(title, parse_math=False)
+    title, families = _drawable(title)
+    axes.set_title(title, parse_math=False, fontfamily=families)
     axes.set(xlabel="step", ylabel="learning rate", xlim=(0, horizon), ylim=(0, None))
     axes.grid(alpha=0.3)
-    figure.savefig(path, dpi=120)
+    image = io.BytesIO()
+    try:
+        figure.savefig(image, format=path.suffix[1:].lower(), dpi=120)
+    except RuntimeError as error:  # A format such as .pgf needs another program.
+        raise ValueError(f"cannot draw {path}: {error}") from error
+    write_whole(path, image.getvalue())
+
+
+def _drawable(title: str) -> tuple[str, list[str]]:
+    """The title, with escapes for what no font has, and the fonts that it needs."""
+    from matplotlib import font_manager
+
+    fonts = font_manager.fontManager.ttflist
+    regular = {each.name for each in fonts if (each.style, each.weight) == ("normal", 400)}
+    # Last Resort has a box for every character.
+    others = sorted(name for name in regular if not name.startswith("Last Resort"))
+    usual, families, missing = font_manager.FontProperties().get_name(), [], set(title)
+    for family in (usual, *others):
+        wanted = font_manager.FontProperties(family=[family])
+        font = font_manager.get_font(font_manager.findfont(wanted))
+        found = {each for each in missing if font.get_char_index(ord(each))}
+        if found or family == usual:
+            families.append(family)
+        if not (missing := missing - found):
+            return title, families
+    print(f"note: no font has {''.join(sorted(missing))!r}; the title has escapes", file=sys.stderr)
+    return "".join(ascii(each)[1:-1] if each in missing else each for each in title), families

@@ -88,7 +88,8 @@ def parse(source: Source, name: str, type_name: str) -> Block:
         # The parser copies its current line for each guess at a value, and a line can be long.
         for token in tokens:
             read.append(token)
-            yield token.text
+            # Unescaping is quadratic in a run of backslashes, and not in their octal spelling.
+            yield token.text.replace(r"\\" * 16, r"\134" * 16)
         read.append(Token("", 0))  # The end.
 
     try:

@@ -14,6 +14,7 @@ from ms_optim.config.rates import Rate, read_rate
 from ms_optim.settings import checks
 
 LOOPS = ("legacy", "tf1", "tf2")
+_LONGEST_PATTERN = 100_000  # Compiling alternatives with a common start is quadratic.
 _KINDS = {
     "rms_prop_optimizer": "RMSProp",
     "momentum_optimizer": "Momentum",
@@ -134,6 +135,8 @@ def _patterns(train_config: Block, name: str, loop: str) -> list[Pattern]:
 def _compiled(entry: Block) -> re.Pattern[str]:
     if "\ufffd" in entry.message:
         raise entry.error(f"{entry.name} {entry.message!r} is garbled; save the file as UTF-8")
+    if len(entry.message) > _LONGEST_PATTERN:
+        raise entry.error(f"{entry.name} is over {_LONGEST_PATTERN:,} characters; split it in two")
     try:
         return re.compile(entry.message)
     except (re.error, OverflowError, RecursionError) as error:

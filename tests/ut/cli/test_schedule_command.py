@@ -1,6 +1,9 @@
 """`ms-optim schedule`."""
 
+import errno
+import os
 import sys
+import time
 
 import pytest
 
@@ -77,6 +80,55 @@ def test_plot_writes_an_image(command, tmp_path):
     status, lines = command(PIPELINE, "--plot", tmp_path / "rate.png")
     assert (status, lines[-1]) == (0, f"wrote {tmp_path / 'rate.png'}")
     assert (tmp_path / "rate.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("name", "title"),
+    [
+        (b"caf\xe9.config", r"caf\xe9.config"),
+        ("学习率.config".encode(), r"\u5b66\u4e60\u7387.config"),
+    ],
+)
+@pytest.mark.filterwarnings("error")  # Such as for a missing glyph.
+def test_plot_takes_any_file_name(name, title, tmp_path, capsys):
+    path = tmp_path / os.fsdecode(name)
+    path.write_text(minimal(train="bias_grad_multiplier: 2"))  # Its warning names the file.
+    assert main(["schedule", str(path), "--plot", f"{path}.svg"]) == 0
+    drawn = (
+        title
+        if "no font has" in capsys.readouterr().err
+        else name.decode(errors="backslashreplace")
+    )
+    assert f"<!-- {drawn} -->" in path.with_suffix(".config.svg").read_text()
+
+
+def test_plot_never_replaces_the_config(command, tmp_path):
+    (tmp_path / "rate.svg").symlink_to("pipeline.config")
+    status, lines = command(PIPELINE, "--plot", tmp_path / "rate.svg")
+    assert status == 1
+    assert lines[-1].endswith("is the config itself")
+    assert (tmp_path / "pipeline.config").read_text() == PIPELINE
+
+
+def test_a_full_disk_spares_the_earlier_plot(command, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "disk full")
+
+    (tmp_path / "rate.svg").write_text("earlier")
+    monkeypatch.setattr(os, "fsync", full)
+    status, lines = command(PIPELINE, "--plot", tmp_path / "rate.svg")
+    assert status == 1
+    assert lines[-1].endswith("rate.svg: disk full")
+    assert (tmp_path / "rate.svg").read_text() == "earlier"
+    assert sorted(os.listdir(tmp_path)) == ["pipeline.config", "rate.svg"]
+
+
+def test_many_entries_are_listed_in_linear_time(command):
+    entries = "".join(f"schedule{{step:{n} learning_rate:{n}}}" for n in range(1, 8001))
+    start = time.process_time()
+    _, lines = command(minimal(rate=f"manual_step_learning_rate {{ {entries} }}"))
+    assert time.process_time() - start < 5
+    assert "7,654 7654 entry 7654" in lines
 
 
 def test_plot_says_what_to_install(command, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import codecs
 import itertools
 import random
 import re
+import time
 
 import numpy as np
 import pytest
@@ -153,6 +154,21 @@ def test_the_limits_themselves_are_allowed(tmp_path):
     text = "a {" * MAX_DEPTH + "}" * MAX_DEPTH + PIPELINE
     path = saved(tmp_path, text.ljust(MAX_BYTES, "#"))
     assert config.learning_rate_from_pipeline(path)(0) == 0.01
+
+
+def test_a_run_of_backslashes_is_read_in_linear_time(tmp_path):
+    pattern = "\\" * 50_002 + r"\d1"
+    text = edited(CLIPPING, "freeze_variables: '" + pattern.replace("\\", r"\\") + "'")
+    start = time.process_time()
+    (frozen,) = read_training(saved(tmp_path, text), None).frozen
+    assert time.process_time() - start < 3
+    assert frozen.compiled.pattern == pattern
+
+
+def test_a_pattern_too_long_to_compile_quickly_is_refused(tmp_path):
+    text = edited(CLIPPING, f"freeze_variables: '{'a' * 50_000}|{'a' * 50_000}'")
+    with pytest.raises(ValueError, match="line 32: freeze_variables is over 100,000 characters"):
+        read_training(saved(tmp_path, text), None)
 
 
 def test_a_larger_file_is_refused(tmp_path):
