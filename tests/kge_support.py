@@ -1,7 +1,10 @@
 """What the knowledge-graph tests share. As a script, it writes the learnable graph in a folder."""
 
+import os
+import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -24,6 +27,46 @@ def write_learnable_graph(folder):
     splits = np.split(generator.permutation(lines), [100, 200])
     for name, split in zip(("valid", "test", "train"), splits):
         (folder / f"{name}.txt").write_text("".join(split))
+
+
+def write(folder, files):
+    folder.mkdir(exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def load(root, files, notes=None, **options):
+    from ms_optim.kge.graph import load_graph  # The script runs without MindSpore.
+
+    write(root if "data_files" in options else root / "toy", files)
+    return load_graph(root, "toy", ([] if notes is None else notes).append, **options)
+
+
+def named(graph, split="train"):
+    entities, relations = graph.entity_names, graph.relation_names
+    return [(entities[h], relations[r], entities[t]) for h, r, t in getattr(graph, split)]
+
+
+def moments_of(action, folder):
+    """Copies of the folder as a kill would leave it, before each change that `action` makes."""
+    copies = []
+
+    def copying(function):
+        def call(*arguments, **options):
+            copies.append(shutil.copytree(folder, f"{folder}-{len(copies)}"))
+            return function(*arguments, **options)
+
+        return call
+
+    changes = ("fsync", "rename", "replace", "unlink", "rmdir")
+    with mock.patch.multiple(os, **{name: copying(getattr(os, name)) for name in changes}):
+        action()
+    assert copies
+    return [Path(copy) for copy in copies]
 
 
 def plain_score(spec, h, r, t, projection=None):

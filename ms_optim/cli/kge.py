@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import argparse
 import functools
-import itertools
-from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 
 from ms_optim.backends.fused.library import thread_count
 from ms_optim.cli.kge_flags import REMEMBERED, add_evaluation_flags, add_training_flags
-from ms_optim.kge import runs, store
+from ms_optim.cli.outputs import printable
+from ms_optim.kge import runs, saved, store
 from ms_optim.kge.display import note, say
 from ms_optim.kge.graph import Graph, load_graph
 from ms_optim.kge.jobs import Runtime, Timetable
+from ms_optim.kge.manifest import CONFIG, Manifest, Record
 from ms_optim.kge.objective import LossSpec
 from ms_optim.kge.sampling import BatchShape
 from ms_optim.kge.scores import ModelSpec
@@ -68,65 +67,72 @@ def _train(flags: argparse.Namespace) -> None:
     runtimes = _runtimes(flags)
     graph = _graph(flags)
     if flags.format.startswith("raw_udd"):
-        runs.leave_name_maps(graph, flags.data_path)
+        store.leave_name_maps(graph, flags.data_path)
     evaluation = _evaluation(flags, [split for split in ("valid", "test") if getattr(flags, split)])
-    save = functools.partial(_save, flags, graph) if folder else None
+    save = functools.partial(_save, flags, _plan_save(flags, graph)) if folder else None
     runs.train(graph, recipe, timetable, evaluation, runtimes, flags.rel_part, flags.seed, save)
 
 
 def _evaluate(flags: argparse.Namespace) -> None:
-    saved = _complete_from_config(flags)
+    folder, was_given_gamma = flags.model_path, flags.gamma is not None
+    manifest = saved.open_folder(folder, note)
+    record = _complete_from_config(flags, manifest)
     model, runtimes, graph = _model(flags), _runtimes(flags), _graph(flags)
-    paths = store.find_tables(flags.model_path, flags.dataset, model, graph)
+    files = saved.find_tables(folder, manifest, flags.dataset, model, graph, note)
     numbering = graph.numbering_digest()
-    if numbering and saved.get("numbering") not in (None, numbering):
+    if numbering and record.get("numbering") not in (None, numbering):
         raise ValueError(
-            f"the tables in {flags.model_path} were trained with other ids for these names; "
+            f"the tables in {folder} were trained with other ids for these names; "
             "give the same files as then, with their lines in the same order"
         )
-    if model.name == "RotatE" and saved.get("gamma", model.gamma) != model.gamma:
-        raise ValueError(
-            f"RotatE's angles depend on --gamma, which was {saved['gamma']} in training, "
-            f"got {model.gamma}"
-        )
-    runs.evaluate(graph, model, paths, _evaluation(flags, ["test"]), runtimes, flags.seed)
+    if model.name == "RotatE":
+        _check_gamma(model.gamma, was_given_gamma, manifest, record)
+    if manifest.records and not record:
+        note(f"{folder / CONFIG} is about another model, so the flags and ids are not checked")
+    runs.evaluate(graph, model, files, _evaluation(flags, ["test"]), runtimes, flags.seed)
 
 
-def _complete_from_config(flags: argparse.Namespace) -> Mapping[str, object]:
-    """Gives the saved settings, which are none if they are about another model in the folder."""
-    saved = store.read_config(flags.model_path)
-    if any(getattr(flags, key) not in (None, saved.get(key)) for key in ("model_name", "dataset")):
-        saved = {}
+def _complete_from_config(flags: argparse.Namespace, manifest: Manifest) -> Record:
+    """Gives the saved settings, which are none if the folder has no record of this model."""
+    record = manifest.record_of(flags.model_name, flags.dataset)
     for name, (check, default) in REMEMBERED.items():
         if getattr(flags, name) is None:
             try:
-                setattr(flags, name, check(saved.get(name, default)))
+                setattr(flags, name, check(record.get(name, default)))
             except argparse.ArgumentTypeError as error:
-                raise ValueError(f"{flags.model_path / store.CONFIG}: {name} {error}") from None
-    return saved
+                raise ValueError(f"{flags.model_path / CONFIG}: {name} {error}") from None
+    return record
 
 
-def _save(flags: argparse.Namespace, graph: Graph, tables: dict[str, np.ndarray]) -> None:
-    folder = flags.save_emb or _new_folder(
-        flags.save_path, f"{flags.model_name}_{Path(flags.dataset).name}"
-    )
+def _check_gamma(gamma: float, was_given: bool, manifest: Manifest, record: Record) -> None:
+    fact = "RotatE's angles depend on --gamma"
+    if record.get("gamma", gamma) != gamma:
+        raise ValueError(f"{fact}, which was {record['gamma']} in training, got {gamma}")
+    if "gamma" in record or was_given:
+        return
+    if manifest.records:
+        raise ValueError(f"{fact}, which {CONFIG} does not record for it; give the training's")
+    note(f"{fact}; there is no {CONFIG}, so it is taken to be {gamma}")
+
+
+def _plan_save(flags: argparse.Namespace, graph: Graph) -> store.Save:
     config = {
         key: value for key, value in vars(flags).items() if key not in ("action", "subcommand")
     }
-    store.save(folder, tables, graph, config)
-    say(f"Saved in {folder}")
+    tables = _model(flags).table_shapes(graph.entity_count, graph.relation_count)
+    inputs = [flags.data_path / name for name in flags.data_files or ()]
+    save = store.Save(config, graph, tables, inputs)
+    if flags.save_emb:
+        save.check(flags.save_emb)
+    return save
 
 
-def _new_folder(parent: Path, prefix: str) -> Path:
-    parent.mkdir(parents=True, exist_ok=True)
-    numbers = itertools.count()
-    while True:
-        folder = parent / f"{prefix}_{next(numbers)}"
-        try:
-            folder.mkdir()
-        except FileExistsError:
-            continue
-        return folder
+def _save(flags: argparse.Namespace, save: store.Save, tables: dict[str, np.ndarray]) -> None:
+    if flags.save_emb:
+        folder = save.write(flags.save_emb, tables)
+    else:
+        folder = save.write_in_new_folder(flags.save_path, tables)
+    say(printable(f"Saved in {folder}"))
 
 
 def _unless_off(value: int) -> int | None:

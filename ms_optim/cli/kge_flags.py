@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ms_optim.kge.scores import MODELS
+
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def _checked(
@@ -21,6 +24,8 @@ def _checked(
             value = None
         if value is None or not holds(value):
             raise argparse.ArgumentTypeError(f"must be {wanted}, got {text!r}")
+        if isinstance(value, float) and value > _LARGEST:
+            raise argparse.ArgumentTypeError(f"must be {wanted} that fits float32, got {text!r}")
         return value
 
     return parse
@@ -30,8 +35,8 @@ _COUNT = _checked(int, "a positive integer", lambda n: n > 0)
 _NATURAL = _checked(int, "an integer from 0", lambda n: n >= 0)
 _COUNT_OR_OFF = _checked(int, "a positive integer or -1", lambda n: n > 0 or n == -1)
 _DEVICE = _checked(int, "a GPU's number or -1", lambda n: n >= -1)
-_POSITIVE = _checked(float, "a positive number", lambda x: 0 < x < math.inf)
-_NON_NEGATIVE = _checked(float, "a number from 0", lambda x: 0 <= x < math.inf)
+_POSITIVE = _checked(float, "a positive number", lambda x: x > 0)
+_NON_NEGATIVE = _checked(float, "a number from 0", lambda x: x >= 0)
 _FRACTION = _checked(float, "a fraction above 0 and at most 1", lambda x: 0 < x <= 1)
 _TEXT = _checked(str, "some text", bool)
 _MODEL = _checked(str, f"one of {', '.join(MODELS)}", MODELS.__contains__)
@@ -120,9 +125,10 @@ def _add_model_and_data(parser: argparse.ArgumentParser) -> _Flags:
     flags.value(
         "--dataset", *REMEMBERED["dataset"], "a folder in it, and the start of saved files' names"
     )
-    flags.value("--format", str, "built_in", "built_in, raw_udd_hrt (names) or udd_hrt (ids)")
+    formats = "built_in, raw_udd_hrt (names), udd_hrt (ids), ntriples or openke"
+    flags.value("--format", str, "built_in", formats)
     flags.value("--data_files", str, None, "[ENTITIES RELATIONS] TRAIN [VALID [TEST]]", nargs="+")
-    flags.value("--delimiter", _TEXT, None, "between fields (default: that of the first line)")
+    flags.value("--delimiter", _TEXT, None, "between fields (default: the one that fits the rows)")
     return flags
 
 

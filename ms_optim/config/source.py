@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -9,8 +10,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from google.protobuf import text_format
-
-from ms_optim.config.encodings import marked_encoding
 
 MAX_BYTES = 2**20  # Real files hold about 5,000.
 QUOTES = ("'", '"')
@@ -75,8 +74,4 @@ def from_file(path: str | os.PathLike[str]) -> Source:
 
 def _decoded(data: bytes) -> str:
     """The syntax is ASCII, so what a legacy encoding garbles is only comments and strings."""
-    encoding = marked_encoding(data)
-    if encoding == "utf-8" and b"\0{\0" in data:  # UTF-16 without a mark.
-        is_little_endian = data[1::2].count(0) > data[::2].count(0)
-        encoding = "utf-16-le" if is_little_endian else "utf-16-be"
-    return data.decode(encoding, errors="replace")
+    return data.decode(json.detect_encoding(data), errors="replace")

@@ -5,14 +5,15 @@ from __future__ import annotations
 import http.client
 import os
 import shutil
-import tempfile
 import urllib.request
 import zipfile
 import zlib
-from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from tqdm import tqdm
+
+from ms_optim.kge.lines import Note
+from ms_optim.kge.transaction import draft, durable, exclusive
 
 PUBLIC = ("FB15k", "FB15k-237", "wn18", "wn18rr", "Freebase")
 _ADDRESS = "https://data.dgl.ai/dataset"
@@ -28,21 +29,24 @@ _FILES = (
 )
 
 
-def download(name: str, folder: Path, note: Callable[[str], None]) -> None:
+def download(name: str, folder: Path, note: Note) -> None:
     """Create `folder` with the whole data set in it, or not at all."""
     url = f"{os.environ.get('MS_OPTIM_KGE_URL', _ADDRESS).rstrip('/')}/{name}.zip"
     note(f"{folder} is missing; downloading {url}")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{name}-", dir=folder.parent) as scratch:
-            archive, unpacked = Path(scratch, "archive.zip"), Path(scratch, name)
+        with exclusive(folder.parent, note), draft(folder.parent) as scratch:
+            if (folder / "train.txt").exists():  # Another run got there first.
+                return
+            archive, unpacked = scratch / "archive.zip", scratch / name
             _fetch(url, archive)
             _unpack(archive, unpacked)
-            if not (folder / "train.txt").exists():  # Another run may have got there first.
-                unpacked.rename(folder)
+            archive.unlink()  # After the rename, no later download would clear it.
+            unpacked.rename(folder)
     except (
         OSError,
         ValueError,
+        EOFError,
         http.client.HTTPException,
         zipfile.BadZipFile,
         zlib.error,
@@ -70,7 +74,7 @@ def _unpack(archive: Path, folder: Path) -> None:
         for member in zipped.namelist():
             name = PurePosixPath(member).name
             if name in _FILES:
-                with zipped.open(member) as source, (folder / name).open("wb") as file:
+                with zipped.open(member) as source, durable(folder / name) as file:
                     shutil.copyfileobj(source, file)
     if not (folder / "train.txt").exists():
         raise OSError("the archive holds no train.txt")

@@ -1,33 +1,18 @@
-"""Loads a knowledge graph from any of DGL-KE's layouts."""
+"""Loads a knowledge graph from its files, and checks it as a whole."""
 
 from __future__ import annotations
 
 import hashlib
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from ms_optim.kge import download
-from ms_optim.kge.rows import LineError
-from ms_optim.kge.triples import (
-    HEAD,
-    RELATION,
-    TAIL,
-    Numbering,
-    TripleFile,
-    count_lines,
-    read_dictionary,
-    read_stated_count,
-    read_triples,
-)
-from ms_optim.settings.checks import nearest
+from ms_optim.kge.layouts import SPLITS, find_layout
+from ms_optim.kge.lines import LineError, Note
+from ms_optim.kge.triples import HEAD, RELATION, TAIL, TripleFile, read_triples
 
-Note = Callable[[str], None]
-
-SPLITS = ("train", "valid", "test")
 _EXAMPLES = 3
 # In a graph with fewer triples per relation than this, a triple that stands alone is no surprise.
 _TRIPLES_PER_RELATION_TO_SPOT_A_HEADER = 3
@@ -56,14 +41,6 @@ class Graph:
         return hashlib.sha256(text.encode()).hexdigest()
 
 
-@dataclass(frozen=True)
-class _Layout:
-    entities: Numbering
-    relations: Numbering
-    order: str
-    splits: dict[str, Path]
-
-
 def load_graph(
     data_path: Path,
     dataset: str,
@@ -72,15 +49,10 @@ def load_graph(
     data_files: Sequence[str] | None = None,
     delimiter: str | None = None,
 ) -> Graph:
-    if data_format in ("built_in", "1"):
-        if data_files:
-            raise ValueError("--data_files needs --format raw_udd_hrt (names) or udd_hrt (ids)")
-        layout = _built_in(_folder_of(data_path, dataset, note), delimiter)
-    else:
-        layout = _user_defined(data_format, [data_path / name for name in data_files or ()])
+    layout = find_layout(data_path, dataset, note, data_format, data_files or (), delimiter)
     entities, relations = layout.entities, layout.relations
     files = {
-        split: read_triples(path, layout.order, delimiter, entities, relations, note)
+        split: read_triples(path, layout.syntax, entities, relations, note)
         for split, path in layout.splits.items()
     }
     if not len(files["train"].triples):
@@ -91,68 +63,11 @@ def load_graph(
     graph = Graph(
         train, valid, test, len(entities), len(relations), entities.names(), relations.names()
     )
-    if entities.listed_in is None:
+    if layout.has_free_columns:
         _refuse_unknown_headers(graph, list(files.values()))
+        _report_swapped_columns(graph, files["train"], note)
     _report_untrained(graph, note)
     return graph
-
-
-def _folder_of(data_path: Path, dataset: str, note: Note) -> Path:
-    folder = data_path / dataset
-    if (folder / "train.txt").exists():
-        return folder
-    if folder.is_dir() and any(folder.iterdir()):
-        raise FileNotFoundError(f"{folder} has no train.txt")
-    if dataset not in download.PUBLIC:
-        present = {path.parent.name for path in data_path.glob("*/train.txt")}
-        names = {name.lower(): name for name in (*download.PUBLIC, *present)}
-        hint = f"did you mean {names[dataset.lower()]!r}?" if dataset.lower() in names else None
-        raise FileNotFoundError(
-            f"no data set {dataset!r}: put train.txt, valid.txt and test.txt in "
-            f"{folder.absolute()}, or name another; {hint or nearest(dataset, names.values())}"
-        )
-    download.download(dataset, folder, note)
-    return folder
-
-
-def _built_in(folder: Path, delimiter: str | None) -> _Layout:
-    def numbering(kind: str, name: str) -> Numbering:
-        path = folder / name
-        return read_dictionary(path, kind, delimiter) if path.exists() else Numbering(kind)
-
-    splits = {split: path for split in SPLITS if (path := folder / f"{split}.txt").exists()}
-    if folder.name == "Freebase" and (folder / "entity2id.txt").exists():
-        entities = read_stated_count(folder / "entity2id.txt", "entity")
-        relations = read_stated_count(folder / "relation2id.txt", "relation")
-        return _Layout(entities, relations, "htr", splits)
-    return _Layout(
-        numbering("entity", "entities.dict"), numbering("relation", "relations.dict"), "hrt", splits
-    )
-
-
-def _user_defined(data_format: str, paths: list[Path]) -> _Layout:
-    match = re.fullmatch(r"(raw_)?udd_([hrt]{3})", data_format)
-    if not match or len(set(match.group(2))) != 3:
-        raise ValueError(
-            "--format must be built_in, raw_udd_hrt or udd_hrt, with h, r and t in the order of "
-            f"the columns, got {data_format!r}"
-        )
-    raw, order = match.groups()
-    maps = 0 if raw else 2
-    if not 1 <= len(paths) - maps <= len(SPLITS):
-        raise ValueError(
-            f"--format {data_format} needs --data_files {'' if raw else 'ENTITIES RELATIONS '}"
-            f"TRAIN [VALID [TEST]], got {len(paths)} files"
-        )
-    for path in paths:
-        if not path.exists():
-            raise FileNotFoundError(f"{path} is missing (--data_files are under --data_path)")
-    splits = dict(zip(SPLITS, paths[maps:]))
-    if raw:
-        return _Layout(Numbering("entity"), Numbering("relation"), order, splits)
-    return _Layout(
-        count_lines(paths[0], "entity"), count_lines(paths[1], "relation"), order, splits
-    )
 
 
 def _refuse_unknown_headers(graph: Graph, files: list[TripleFile]) -> None:
@@ -170,6 +85,21 @@ def _refuse_unknown_headers(graph: Graph, files: list[TripleFile]) -> None:
             file.first_line,
             "this looks like a header, since no other triple uses any of its names. Delete it or "
             "change it to head, relation, tail; if it is a triple, move it down a line",
+        )
+
+
+def _report_swapped_columns(graph: Graph, train: TripleFile, note: Note) -> None:
+    """The first releases of FB15k and WN18 have the relation last."""
+    assert graph.entity_names is not None and graph.relation_names is not None
+    heads, tails = (np.unique(graph.train[:, column]) for column in (HEAD, TAIL))
+    if len(tails) >= graph.relation_count or np.isin(tails, heads).any():
+        return
+    also_heads = {graph.entity_names[head] for head in heads}.intersection(graph.relation_names)
+    if 2 * len(also_heads) > graph.relation_count:
+        note(
+            f"{train.path}, line {train.first_line}: most relations are also heads, and no tail "
+            "is. If the two columns are the other way round, say so in --format: raw_udd_htr "
+            "reads head, tail, relation"
         )
 
 

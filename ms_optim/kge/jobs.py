@@ -6,15 +6,14 @@ import math
 import os
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import mindspore as ms
 import numpy as np
 
 from ms_optim import sparse
-from ms_optim.kge import store
 from ms_optim.kge.ranking import Questions, Ranker
 from ms_optim.kge.sampling import batches
+from ms_optim.kge.saved import TableFile
 from ms_optim.kge.scores import ModelSpec
 from ms_optim.kge.team import Link
 from ms_optim.kge.trainer import Recipe, Share, Trainer
@@ -141,13 +140,13 @@ class TrainingJob:
 class EvaluationJob:
     runtime: Runtime
     model: ModelSpec
-    paths: list[Path]
+    files: list[TableFile]
     batch_size: int
     test: Questions
 
     def run(self, shared: None, link: Link) -> None:
         self.runtime.start()
-        tables = [store.open_table(path) for path in self.paths]
+        tables = [file.open() for file in self.files]
         resident = self.runtime.keeps_tables_on_gpu
         ranker = Ranker(self.model.build(), tables, self.batch_size, resident)
         _rank(ranker, self.test, "Test", link)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from ms_optim.kge import partition, store
+from ms_optim.kge import partition
 from ms_optim.kge.display import RankingDisplay, TrainingDisplay, note, say
 from ms_optim.kge.graph import Graph
 from ms_optim.kge.jobs import (
@@ -24,6 +23,7 @@ from ms_optim.kge.jobs import (
 )
 from ms_optim.kge.placement import initial_tables
 from ms_optim.kge.ranking import Questions
+from ms_optim.kge.saved import TableFile
 from ms_optim.kge.scores import ModelSpec
 from ms_optim.kge.team import run_jobs
 from ms_optim.kge.trainer import Recipe, Share
@@ -87,8 +87,10 @@ def train(
             unfinished.remove(worker)
             if not unfinished:
                 training.close()
+                weights = {name: table.weights for name, table in tables.items()}
+                _check_finite(weights)
                 if save:  # Before the test, which can be long enough to be interrupted.
-                    save({name: table.weights for name, table in tables.items()})
+                    save(weights)
         else:
             ranking.show(event)
 
@@ -99,14 +101,14 @@ def train(
 def evaluate(
     graph: Graph,
     model: ModelSpec,
-    paths: list[Path],
+    files: list[TableFile],
     evaluation: Evaluation,
     runtimes: list[Runtime],
     seed: int,
 ) -> None:
     test = _questions(graph, "test", evaluation, len(runtimes), seed)
     jobs = [
-        EvaluationJob(runtime, model, paths, evaluation.batch_size, questions)
+        EvaluationJob(runtime, model, files, evaluation.batch_size, questions)
         for runtime, questions in zip(runtimes, test)
     ]
     with contextlib.closing(RankingDisplay(len(jobs), {"Test": _count(test)})) as ranking:
@@ -125,16 +127,13 @@ def share_out(
     return [Share(*both) for both in zip(parts, partition.owned_relations(parts))]
 
 
-def leave_name_maps(graph: Graph, folder: Path) -> None:
-    """Beside the data, where DGL-KE's other tools look for them; but never over another file."""
-    for name, text in store.name_maps(graph).items():
-        try:
-            if not (folder / name).exists():
-                store.write_together(folder, {name: text})
-            elif (folder / name).read_bytes() != text:
-                note(f"{folder / name} has other ids than this run, and is left as it is")
-        except OSError as error:
-            note(f"could not write {folder / name}: {error}")
+def _check_finite(tables: dict[str, np.ndarray]) -> None:
+    """The loss is sampled before an update, and from a few rows."""
+    for name, table in tables.items():
+        if not np.isfinite([table.min(), table.max()]).all():
+            raise ValueError(
+                f"the {name} table is not finite after training; lower --lr or --gamma"
+            )
 
 
 def _generator(seed: int, stream: str) -> np.random.Generator:

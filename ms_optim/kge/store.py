@@ -1,122 +1,165 @@
-"""Saved embeddings, under DGL-KE's file names."""
+"""Saves embeddings under DGL-KE's file names, and over nothing but an earlier save."""
 
 from __future__ import annotations
 
-import json
+import contextlib
+import itertools
 import os
-import signal
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
+from ms_optim.kge.display import note
+from ms_optim.kge.fields import joined
 from ms_optim.kge.graph import Graph
-from ms_optim.kge.rows import joined
-from ms_optim.kge.scores import ModelSpec
-from ms_optim.kge.team import uninterrupted
-from ms_optim.language import Settings
+from ms_optim.kge.manifest import (
+    CONFIG,
+    MAPS,
+    Manifest,
+    Record,
+    is_about,
+    map_name,
+    read_manifest,
+    table_name,
+)
+from ms_optim.kge.transaction import Content, drafts_in, exclusive, write_together
 
-Content = np.ndarray | bytes
 
-CONFIG = "config.json"
-
-
-def file_name(dataset: str, model: str, table: str) -> str:
-    return f"{Path(dataset).name}_{model}{'' if table == 'projection' else '_'}{table}.npy"
+class OccupiedError(ValueError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(
+            f"cannot save in {path.parent}: {path.name} {cause}. Move it, or choose another folder"
+        )
 
 
 def name_maps(graph: Graph) -> dict[str, bytes]:
     """Lines of an id and a name, by file name; none if the graph has only ids."""
     return {
         file: "".join(f"{joined([str(i), name])}\n" for i, name in enumerate(names)).encode()
-        for file, names in (
-            ("entities.tsv", graph.entity_names),
-            ("relations.tsv", graph.relation_names),
-        )
+        for file, names in zip(MAPS, (graph.entity_names, graph.relation_names))
         if names is not None
     }
 
 
+def leave_name_maps(graph: Graph, folder: Path) -> None:
+    """Beside the data, where DGL-KE's other tools look for them; but never over another file."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with exclusive(folder, note):
+            missing = {}
+            for name, text in name_maps(graph).items():
+                path = folder / name
+                if not os.path.lexists(path):
+                    missing[name] = text
+                elif not path.is_file() or path.read_bytes() != text:
+                    note(f"{path} has other ids than this run, and is left as it is")
+            if missing:
+                write_together(folder, missing)
+    except OSError as error:
+        note(f"could not write {' and '.join(MAPS)} in {folder}: {error}")
+
+
 def check_writable(folder: Path) -> None:
     """Fails before the training, and not after it."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     try:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
         raise OSError(f"cannot save in {folder}: {existing}: {error.strerror}") from error
 
 
-def save(folder: Path, tables: Mapping[str, np.ndarray], graph: Graph, config: Settings) -> None:
-    dataset, model = config["dataset"], config["model_name"]
-    files: dict[str, Content] = {file_name(dataset, model, name): tables[name] for name in tables}
-    files.update({f"{Path(dataset).name}_{name}": text for name, text in name_maps(graph).items()})
-    config = {**config, "numbering": graph.numbering_digest()}
-    files[CONFIG] = (json.dumps(config, indent=2, default=str) + "\n").encode()
-    write_together(folder, files)
+class Save:
+    """One run's save. `inputs` are the files that the run was given."""
+
+    def __init__(
+        self, flags: Record, graph: Graph, tables: Iterable[str], inputs: Iterable[Path] = ()
+    ) -> None:
+        self._model, self._dataset = str(flags["model_name"]), str(flags["dataset"])
+        self._record = {**flags, "numbering": graph.numbering_digest()}
+        self._graph, self._inputs = graph, {os.path.realpath(path) for path in inputs}
+        self._tables = {table: table_name(self._dataset, self._model, table) for table in tables}
+
+    def check(self, folder: Path) -> None:
+        """Fails before the training if something is in the way."""
+        if folder.is_dir():
+            with exclusive(folder, note):
+                self._claim(folder)
+
+    def write(self, folder: Path, tables: Mapping[str, np.ndarray]) -> Path:
+        """Gives the folder that it used."""
+        files: dict[str, Content] = {self._tables[table]: tables[table] for table in tables}
+        for name, text in name_maps(self._graph).items():
+            files[map_name(self._dataset, name)] = text
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with exclusive(folder, note):
+                config = self._claim(folder).after_saving(self._record, files)
+                write_together(folder, {**files, CONFIG: config})
+        except OccupiedError as error:  # It came during the training, which should not be lost.
+            note(f"{error}. This run gets a folder of its own")
+            return self.write_in_new_folder(folder, tables)
+        except OSError as error:
+            raise OSError(f"cannot save in {folder}: {error}") from error
+        return folder
+
+    def write_in_new_folder(self, parent: Path, tables: Mapping[str, np.ndarray]) -> Path:
+        parent.mkdir(parents=True, exist_ok=True)
+        numbers = itertools.count()
+        while True:
+            folder = parent / f"{self._model}_{Path(self._dataset).name}_{next(numbers)}"
+            try:
+                folder.mkdir()
+            except FileExistsError:
+                _tidy(folder)
+            else:
+                return self.write(folder, tables)
+
+    def _claim(self, folder: Path) -> Manifest:
+        """What the folder holds, once it is known that saving destroys only this model's save."""
+        config = folder / CONFIG
+        manifest = Manifest()
+        with contextlib.suppress(ValueError):
+            manifest = read_manifest(folder) if config.is_file() else manifest
+        if os.path.lexists(config) and (config.is_symlink() or not manifest.is_ours):
+            raise OccupiedError(config, "is not from `ms-optim kge train`, or is damaged")
+        maps = [folder / map_name(self._dataset, name) for name in MAPS]
+        has_names = self._record["numbering"] is not None
+        for path in [*(folder / name for name in self._tables.values()), *maps * has_names]:
+            if os.path.lexists(path) and (path.is_symlink() or not manifest.wrote(path)):
+                raise OccupiedError(
+                    path, f"is not from a save that {CONFIG} records, or has changed since"
+                )
+        for path in filter(Path.is_file, maps):
+            self._check_map(path, manifest, has_names)
+        return manifest
+
+    def _check_map(self, path: Path, manifest: Manifest, has_names: bool) -> None:
+        """All the models of a data set share its maps."""
+        is_input = os.path.realpath(path) in self._inputs
+        if not has_names:
+            if path.name in manifest.digests and not is_input:
+                raise OccupiedError(path, "names an earlier run's ids, and this run has no names")
+            return
+        if is_input:
+            raise OccupiedError(path, "is one of --data_files")
+        for record in manifest.records:
+            model = str(record.get("model_name"))
+            if (
+                model != self._model
+                and is_about(record, None, self._dataset)
+                and record.get("numbering") != self._record["numbering"]
+                and path.with_name(table_name(self._dataset, model, "entity")).exists()
+            ):
+                raise OccupiedError(path, f"has other ids, which the {model} tables there need")
 
 
-def write_together(folder: Path, files: Mapping[str, Content]) -> None:
-    """No file is replaced until all are on the disk."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
-        for name, content in files.items():
-            if (folder / name).is_dir():
-                raise IsADirectoryError(f"cannot save {folder / name}: it is a folder")
-            with Path(scratch, name).open("wb") as file:
-                if isinstance(content, bytes):
-                    file.write(content)
-                else:
-                    np.save(file, content)
-                file.flush()
-                os.fsync(file.fileno())
-        with uninterrupted(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            for name in files:
-                Path(scratch, name).replace(folder / name)
-
-
-def read_config(folder: Path) -> Settings:
-    """Empty if there is none, as in the early DGL-KE's folders."""
-    if not folder.is_dir():
-        raise FileNotFoundError(f"--model_path {folder} is not a folder")
-    path = folder / CONFIG
+def _tidy(folder: Path) -> None:
+    """No later save goes into a numbered folder, so none would clear a killed one's draft."""
     try:
-        config = json.loads(path.read_bytes()) if path.exists() else {}
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from error
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} must hold a JSON object, got {type(config).__name__}")
-    return config
-
-
-def find_tables(folder: Path, dataset: str, spec: ModelSpec, graph: Graph) -> list[Path]:
-    """The files of the model's tables, once they are known to fit it and the graph."""
-    paths = []
-    for table, shape in spec.table_shapes(graph.entity_count, graph.relation_count).items():
-        path = folder / file_name(dataset, spec.name, table)
-        if not path.exists():
-            present = ", ".join(sorted(each.name for each in folder.glob("*.npy"))) or "no table"
-            raise FileNotFoundError(
-                f"{path} is missing; check --dataset and --model_name. The folder holds {present}"
-            )
-        found = _mapped(path).shape
-        if found != shape:
-            cause = "the data set" if found[:1] != shape[:1] else "--hidden_dim, -de and -dr"
-            raise ValueError(f"{path} has shape {found}, and {shape} is needed; check {cause}")
-        paths.append(path)
-    return paths
-
-
-def open_table(path: Path) -> np.ndarray:
-    """A float32 file is mapped, so that workers share its pages."""
-    return np.ascontiguousarray(_mapped(path), np.float32)
-
-
-def _mapped(path: Path) -> np.ndarray:
-    try:
-        table = np.lib.format.open_memmap(path, mode="c")
-    except (ValueError, EOFError) as error:
-        raise ValueError(f"{path} is damaged, or is no .npy file: {error}") from error
-    if table.dtype.kind not in "fiu":
-        raise ValueError(f"{path} must hold real numbers, got {table.dtype}")
-    return table
+        if folder.is_dir() and drafts_in(folder):
+            with exclusive(folder, note):
+                pass
+    except OSError as error:
+        note(str(error))

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from ms_optim.cli.main import main
-from tests.kge_support import write_learnable_graph
+from tests.kge_support import contents, write_learnable_graph
 from tests.support import ROOT
 
 RECIPE = "--hidden_dim 32 --batch_size 128 --neg_sample_size 16 --lr 0.1 -adv"
@@ -43,10 +43,6 @@ def figures(words):
 
 def parsed(output):
     return {name: float(value) for name, value in re.findall(r"Test average (\S+): (.+)", output)}
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -111,6 +107,7 @@ def test_two_asynchronous_workers_with_their_own_relations():
     ("words", "message"),
     [
         (f"{TRAIN} --lr 0", "--lr: must be a positive number, got '0'"),
+        (f"{TRAIN} --lr 1e39", "--lr: must be a positive number that fits float32"),
         (f"{TRAIN} --eval_percent 10", "must be a fraction"),
         (f"{TRAIN} --model SimplE", "must be one of TransE"),
         (f"{TRAIN} --gpu 0 -1", "must stand alone"),
@@ -154,6 +151,13 @@ def test_a_damaged_save(name, content, message, trained):
     status, _, errors = kge("eval --model_path damaged")
     assert status == 1
     assert message in errors
+
+
+def test_tables_that_overflow_in_the_last_step_are_not_saved():
+    status, _, errors = kge(f"{TRAIN} --lr 3e38 --max_step 1 --save_emb overflow")
+    assert status == 1
+    assert "table is not finite after training; lower --lr" in errors
+    assert not Path("overflow").exists()
 
 
 def test_a_gpu_that_is_not_there():

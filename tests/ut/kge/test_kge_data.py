@@ -1,21 +1,18 @@
-"""Reading, downloading and saving."""
+"""Reading and downloading."""
 
-import errno
 import gzip
 import http.server
 import io
 import itertools
-import signal
 import threading
 import unicodedata
 import zipfile
-from pathlib import Path
 
-import numpy as np
 import pytest
 
-from ms_optim.kge import runs, store
+from ms_optim.kge import store
 from ms_optim.kge.graph import load_graph
+from tests.kge_support import load, moments_of, named, write
 
 TRIPLES = [("Zoë", "knows", "北京"), ("007", "likes", "New York"), ("北京", "knows", "007")]
 CLEAN = "".join("\t".join(triple) + "\n" for triple in TRIPLES)
@@ -26,22 +23,6 @@ def no_real_downloads(tmp_path, monkeypatch):
     monkeypatch.setenv("MS_OPTIM_KGE_URL", (tmp_path / "no mirror").as_uri())
 
 
-def write(folder, files):
-    folder.mkdir(exist_ok=True)
-    for name, content in files.items():
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-
-
-def load(root, files, notes=None, **options):
-    write(root if "data_files" in options else root / "toy", files)
-    return load_graph(root, "toy", ([] if notes is None else notes).append, **options)
-
-
-def named(graph, split="train"):
-    entities, relations = graph.entity_names, graph.relation_names
-    return [(entities[h], relations[r], entities[t]) for h, r, t in getattr(graph, split)]
-
-
 VARIANTS = {
     "clean": CLEAN,
     "crlf": CLEAN.replace("\n", "\r\n"),
@@ -49,6 +30,8 @@ VARIANTS = {
     "bom": CLEAN.encode("utf-8-sig"),
     "bom on each line": "".join("\ufeff" + line for line in CLEAN.splitlines(True)),
     "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
+    "utf-32": CLEAN.encode("utf-32"),
     "decomposed": unicodedata.normalize("NFD", CLEAN),
     "no last newline": CLEAN.rstrip(),
     "blank lines": "\n \n" + CLEAN.replace("\n", "\n\n\t\t\n"),
@@ -59,6 +42,10 @@ VARIANTS = {
     + "".join(f"{h},{t},{r}\n" for h, r, t in TRIPLES),
     "more columns": ",head,weight,relation,tail,remarks\n"
     + "".join(f"7,{h},0.5,{r},{t},\n" for h, r, t in TRIPLES),
+    "a label column": "head\trelation\ttail\tlabel\n" + CLEAN.replace("\n", "\t1\n"),
+    "columns with loose titles": "source,head_type,head,relation,tail,tail_type,end\n"
+    + "".join(f"web,x,{h},{r},{t},y,2020\n" for h, r, t in TRIPLES),
+    "closing dots": CLEAN.replace("\n", " .\n"),
     "no-break space": CLEAN.replace(" ", "\u00a0"),
     "indented": "".join("\t" + line for line in CLEAN.splitlines(True)),
     "commas": CLEAN.replace("\t", ","),
@@ -82,6 +69,11 @@ def test_variants_load_as_the_clean_file(content, tmp_path):
         ('"Weird_Al"_Y\tr\t12"', ('"Weird_Al"_Y', "r", '12"')),
         ("a,b\tr\tc,d", ("a,b", "r", "c,d")),
         ("a,b;r;c", ("a,b", "r", "c")),
+        ('"a, b" , r,"Weird"_Al', ("a, b", "r", '"Weird"_Al')),
+        ("C:\\a\tr\tb\\", ("C:\\a", "r", "b\\")),
+        ('"# 1 Crush"\tby\tGarbage', ("# 1 Crush", "by", "Garbage")),
+        ("Washington,_D.C. isa entity", ("Washington,_D.C.", "isa", "entity")),
+        pytest.param("a\tr\t" + "b" * 200_000, ("a", "r", "b" * 200_000), id="long"),
         ("a  r b", ("a", "r", "b")),
         ("#tag\tr\tNA", ("#tag", "r", "NA")),
     ],
@@ -103,8 +95,13 @@ def test_awkward_names_survive_and_their_maps_read_back(line, expected, tmp_path
         ({"train.txt": "h,r,t,w\n,b,c,1\n"}, "line 2: field 1 is empty"),
         ({"train.txt": "a\t\tc\n"}, "line 1: field 2 is empty"),
         ({"train.txt": b"a\tb\tc\nZo\xeb\tb\tc\n"}, "line 2: byte 0xeb is not UTF-8"),
-        ({"train.txt": CLEAN.encode("utf-16-le")}, "line 1: a NUL character"),
+        ({"train.txt": CLEAN + "\0" * 9}, "line 4: a NUL character"),
         ({"train.txt": gzip.compress(CLEAN.encode())}, "line 1: this file is gzip"),
+        ({"train.txt": "New York, USA\n"}, "line 1: expected 3 fields separated by ',', found 2"),
+        ({"train.txt": "My own graph\n" + CLEAN}, r"line 1: expected 3 fields .* '\\t', found 1"),
+        ({"train.txt": "3\n" + CLEAN}, "line 1: .* use --format openke"),
+        ({"train.txt": "<a> <r> <b> .\n"}, "line 1: .* use --format ntriples"),
+        ({"train.txt": "from,to,type,label\n"}, "line 1: both 'type' and 'label' could be the rel"),
         ({"train.txt": "\n"}, "train.txt holds no triples"),
         ({"train.txt": "drug\teffect\tgene\n" + CLEAN * 4}, "line 1: this looks like a header"),
         ({"entities.dict": "0\tZoë\n"}, "train.txt, line 1: entity '北京' is not in .*dict"),
@@ -168,7 +165,7 @@ def test_freebase_layout(tmp_path):
 
 def test_name_maps_never_replace_another_file(tmp_path, capsys):
     write(tmp_path, {"relations.tsv": "mine"})
-    runs.leave_name_maps(load(tmp_path, {"train.txt": "a\tr\tb\n"}), tmp_path)
+    store.leave_name_maps(load(tmp_path, {"train.txt": "a\tr\tb\n"}), tmp_path)
     assert (tmp_path / "entities.tsv").read_text() == "0\ta\n1\tb\n"
     assert (tmp_path / "relations.tsv").read_text() == "mine"
     assert "relations.tsv has other ids" in capsys.readouterr().err
@@ -233,36 +230,9 @@ def test_an_unknown_data_set_is_not_downloaded(mirror, tmp_path):
     assert not mirror.asked
 
 
-def folder_contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-@pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "disk full"), KeyboardInterrupt()])
-def test_a_failed_save_leaves_the_earlier_one(fault, tmp_path, monkeypatch):
-    def fail(file, array):
-        file.write(b"half")
-        raise fault
-
-    store.write_together(tmp_path, {"a": b"old", "b": np.zeros(3)})
-    before = folder_contents(tmp_path)
-    monkeypatch.setattr(np, "save", fail)
-    with pytest.raises(type(fault)):
-        store.write_together(tmp_path, {"a": b"new", "b": np.ones(3)})
-    assert folder_contents(tmp_path) == before
-
-
-def test_an_interrupt_between_renames_waits_for_the_rest(tmp_path, monkeypatch):
-    replace = Path.replace
-
-    def interrupted(source, target):
-        replace(source, target)
-        signal.raise_signal(signal.SIGINT)
-
-    monkeypatch.setattr(Path, "replace", interrupted)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            store.write_together(tmp_path, {"a": b"new", "b": b"new"})
-    finally:
-        signal.signal(signal.SIGINT, before)
-    assert folder_contents(tmp_path) == {"a": b"new", "b": b"new"}
+def test_a_killed_download_is_cleared_by_the_next(mirror, tmp_path):
+    mirror.answer = 200, zipped({"train.txt": CLEAN}), 0
+    data = tmp_path / "data"
+    for remains in moments_of(lambda: load_graph(data, "wn18", print), data):
+        assert named(load_graph(remains, "wn18", print)) == TRIPLES
+        assert [path.name for path in remains.rglob("*") if path.is_file()] == ["train.txt"]

@@ -1,0 +1,109 @@
+"""A folder's `config.json`: the flags of each model in it, and the files that were written."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ms_optim.kge.transaction import Content, dump
+
+Record = dict[str, object]  # One run's flags, and the digest of its numbering.
+
+CONFIG = "config.json"
+MAPS = ("entities.tsv", "relations.tsv")
+_BLOCK_BYTES = 2**20
+
+
+def table_name(dataset: str, model: str, table: str) -> str:
+    return f"{Path(dataset).name}_{model}{'' if table == 'projection' else '_'}{table}.npy"
+
+
+def map_name(dataset: str, name: str) -> str:
+    return f"{Path(dataset).name}_{name}"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    records: list[Record] = field(default_factory=list)  # The latest first.
+    digests: dict[str, str | None] = field(default_factory=dict)  # Version 0.1.0 kept none.
+
+    @property
+    def is_ours(self) -> bool:
+        """DGL-KE's own has the same flags, but no numbering."""
+        return bool(self.records) and _is_our_record(self.records[0])
+
+    def record_of(self, model: str | None, dataset: str | None) -> Record:
+        """The latest that fits what is given; empty if none does."""
+        return next((each for each in self.records if is_about(each, model, dataset)), {})
+
+    def wrote(self, path: Path) -> bool:
+        """Whether the file is one that was saved here, and is still as it was."""
+        if path.name not in self.digests or not path.is_file():
+            return False
+        expected = self.digests[path.name]
+        return expected is None or expected == _digest_of_file(path)
+
+    def after_saving(self, record: Record, files: dict[str, Content]) -> bytes:
+        """The latest flags are at the top level, where DGL-KE's tools look for them."""
+        model, dataset = str(record["model_name"]), str(record["dataset"])
+        config = {
+            **record,
+            "files": {**self.digests, **{name: _digest(files[name]) for name in files}},
+            "other_models": [each for each in self.records if not is_about(each, model, dataset)],
+        }
+        return (json.dumps(config, indent=2, default=str) + "\n").encode()
+
+
+def is_about(record: Record, model: str | None, dataset: str | None) -> bool:
+    return model in (None, record.get("model_name")) and (
+        dataset is None or Path(dataset).name == Path(str(record.get("dataset"))).name
+    )
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Empty if there is none, as in the early DGL-KE's folders."""
+    path = folder / CONFIG
+    if not path.exists():
+        return Manifest()
+    try:
+        config = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} must hold a JSON object, got {type(config).__name__}")
+    if not _is_our_record(config):
+        return Manifest([config])
+    digests, others = config.pop("files", _files_of(config)), config.pop("other_models", [])
+    if not isinstance(digests, dict):
+        raise ValueError(f"{path}: files must be a JSON object")
+    if not isinstance(others, list) or not all(isinstance(each, dict) for each in others):
+        raise ValueError(f"{path}: other_models must be a list of JSON objects")
+    return Manifest([config, *others], digests)
+
+
+def _is_our_record(record: Record) -> bool:
+    return {"model_name", "dataset", "numbering"} <= record.keys()
+
+
+def _files_of(record: Record) -> dict[str, str | None]:
+    """Those that version 0.1.0 wrote with it."""
+    model, dataset = str(record["model_name"]), str(record["dataset"])
+    tables = ["entity", "relation", *["projection"] * (model == "TransR")]
+    maps = [map_name(dataset, name) for name in MAPS if record["numbering"]]
+    return dict.fromkeys([*(table_name(dataset, model, table) for table in tables), *maps])
+
+
+def _digest(content: Content) -> str:
+    state = hashlib.sha256()
+    dump(content, state.update)
+    return state.hexdigest()
+
+
+def _digest_of_file(path: Path) -> str:
+    state = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            state.update(block)
+    return state.hexdigest()
