@@ -1,8 +1,9 @@
 """Optimizers for MindSpore: each written once, and run as one fused kernel or as primitive ops."""
 
-from ms_optim import arguments, config, language, schedules, sparse
+from ms_optim import arguments, config, language, schedules, sparse, torch_style
 from ms_optim.backends.fused.compilers import FusedUnavailableError
 from ms_optim.config.registry import create, names
+from ms_optim.engine.batch_norm import update_bn
 from ms_optim.engine.optimizer import Optimizer
 from ms_optim.engine.sharding.shards import load_shards, save_shards
 from ms_optim.engine.train_step import TrainStep
@@ -26,6 +27,7 @@ from ms_optim.optimizers.sgd import ASGD, SGD, Momentum
 from ms_optim.optimizers.shampoo import Shampoo
 from ms_optim.optimizers.sign import Lion, Rprop
 from ms_optim.optimizers.soap import SOAP
+from ms_optim.replacing.names import install, uninstall
 from ms_optim.settings.loss_scale import DynamicLossScale
 
 __version__ = "0.1.0"
@@ -75,10 +77,14 @@ __all__ = [
     "group_by_depth",
     "group_by_name",
     "group_no_decay",
+    "install",
     "language",
     "load_shards",
     "names",
     "save_shards",
     "schedules",
     "sparse",
+    "torch_style",
+    "uninstall",
+    "update_bn",
 ]

@@ -5,23 +5,24 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from operator import attrgetter, methodcaller
 from pathlib import Path
-from typing import Any, TypeVar
+from types import FrameType
+from typing import Any
 
 import mindspore as ms
 import numpy as np
 
-_Function = TypeVar("_Function")
 
-
-def private(module: str, path: str, fallback: object) -> Any:
-    """The object at a dotted `path` in `module`, or `fallback` if this MindSpore lacks it."""
-    try:
-        return attrgetter(path)(importlib.import_module(module))
-    except (ImportError, AttributeError):
-        return fallback
+def private(modules: str, path: str, fallback: object) -> Any:
+    """The object at a dotted `path` in the first of some modules that has it, or `fallback`."""
+    for module in modules.split():
+        with contextlib.suppress(ImportError, AttributeError):
+            return attrgetter(path)(importlib.import_module(module))
+    return fallback
 
 
 def require_supported_numpy() -> None:
@@ -36,11 +37,14 @@ def _has_view_layout(tensor: ms.Tensor) -> bool:
     return not tensor.is_contiguous() or tensor.storage_offset() != 0
 
 
-_NATIVE = "mindspore._c_expression"
+_NATIVE, _API = "mindspore._c_expression", "mindspore.graph.api mindspore.common.api"
 
 wait_for_queued_ops: Callable[[], None] = private(
-    "mindspore.graph.api", "_pynative_executor.sync", ms.runtime.synchronize
+    _API, "_pynative_executor.sync", ms.runtime.synchronize
 )
+_JITTED: set[str] = private(_API, "ms_compile_cache", set())
+_EXECUTORS = [private(_NATIVE, f"{n}Executor_.get_instance", None) for n in ("Graph", "Jit")]
+_is_recording: Callable[[], bool] = private(_API, "_pynative_executor.grad_flag", bool)
 # The public accessors are Python wrappers, which double the cost of a step on small tensors.
 address_of: Callable[[ms.Tensor], int] = private(
     _NATIVE, "TensorPy._data_ptr", methodcaller("data_ptr")
@@ -57,11 +61,6 @@ empty: Callable[[tuple[int, ...], object], ms.Tensor] = private(
 )()
 without_gradients: Callable[[], contextlib.AbstractContextManager[object]] = private(
     "mindspore", "_no_grad", contextlib.nullcontext
-)
-host_only: Callable[[_Function], _Function] = private(
-    "mindspore.graph._utils.check_jit_forbidden_api",
-    "jit_forbidden_register",
-    lambda function: function,
 )
 
 
@@ -104,7 +103,12 @@ TENSOR_ACCESSORS = (
 
 def tensor_accessors() -> list[int] | None:
     """The addresses of the functions that native/inspect.h calls, or None."""
-    if ms.__version__ != "2.10.0":  # A mangled name does not promise the return type.
+    if ms.__version__ not in (
+        "2.7.1",
+        "2.8.0",
+        "2.9.0",
+        "2.10.0",
+    ):  # A mangled name does not promise the return type.
         return None
     found = [ctypes.pythonapi.PyTuple_GetItem, *(_exported(*each) for each in TENSOR_ACCESSORS)]
     addresses = [ctypes.cast(function or 0, ctypes.c_void_p).value or 0 for function in found]
@@ -127,6 +131,63 @@ def configured_op_threads() -> int | None:
 def own_parameters(cell: ms.nn.Cell) -> dict[str, ms.Parameter]:
     """The dict that a Cell lists its Parameters from. `insert_param_to_cell` refuses a dot."""
     return cell._params
+
+
+def forget_jitted(cell: ms.nn.Cell) -> None:
+    """Free the graphs of a Cell's `jit` methods, which MindSpore keeps until the process ends."""
+    own = {phase for phase in _JITTED if f".{id(cell)}." in phase}
+    for executor in filter(None, _EXECUTORS) if own else ():
+        executor().del_net_res(None, own)
+    _JITTED.difference_update(own)
+
+
+def set_user_parameters(cell: ms.nn.Cell, names: list[str]) -> None:
+    """`boost` renames an optimizer's Parameters, apart from these."""
+    getattr(cell, "_user_parameters", [])[:] = names
+
+
+def _running(function: str) -> FrameType | None:
+    """The frame of MindSpore's function of this name, if it is among our callers."""
+    frame = inspect.currentframe()
+    while frame and not (
+        frame.f_code.co_name == function
+        and frame.f_globals.get("__name__", "").startswith("mindspore.")
+    ):
+        frame = frame.f_back
+    return frame
+
+
+def may_be_differentiated() -> bool:
+    """Whether the caller runs under `grad`, or a graph is being compiled from it."""
+    return _is_recording() or _running("compile") is not None
+
+
+@dataclass
+class Load:
+    """A call of `load_param_into_net`."""
+
+    net: ms.nn.Cell
+    saved: Mapping[str, object]
+    is_strict: bool
+    notes: dict[object, ms.nn.Cell] = field(default_factory=dict)  # Ours, for as long as it runs.
+
+
+def load_in_progress() -> Load | None:
+    """`load_param_into_net` shows a Cell one tensor at a time, but its frame has them all.
+
+    With None, state still arrives through each Parameter's `set_data`.
+    """
+    frame = _running("load_param_into_net")
+    own = frame.f_locals if frame else {}
+    if not {"net", "parameter_dict", "strict_load"} <= own.keys():
+        return None
+    return own.setdefault("ms_optim", Load(own["net"], own["parameter_dict"], own["strict_load"]))
+
+
+def set_lars_of_boost(lars: type) -> None:
+    """`boost` has bound the class that it rebuilds a LARS with."""
+    for module in ("base", "grad_freeze"):
+        vars(importlib.import_module(f"mindspore.boost.{module}"))["LARS"] = lars
 
 
 def call_eagerly(cell: ms.nn.Cell, *args: object, **kwargs: object) -> ms.Tensor:

@@ -8,6 +8,13 @@ import mindspore as ms
 
 from ms_optim import _mindspore
 
+# Those of the weights and gradients that a step takes.
+FLOAT_DTYPES: dict[object, str] = {
+    ms.float32: "float32",
+    ms.float16: "float16",
+    ms.bfloat16: "bfloat16",
+}
+
 
 @dataclass(frozen=True)
 class Device:

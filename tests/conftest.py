@@ -4,10 +4,9 @@ from pathlib import Path
 
 import mindspore as ms
 import pytest
-from mindspore.graph.api import _pynative_executor
 
 from tests import selection
-from tests.support import BACKENDS, DEVICE, MODES
+from tests.support import BACKENDS, DEVICE, MODES, of_mindspores_api
 
 
 def pytest_addoption(parser):
@@ -61,9 +60,10 @@ def pynative_unless_asked():
 def stop_recording_gradients():
     """After any error under `grad`, PyNative goes on recording, which upsets later compiles."""
     yield
-    if _pynative_executor.grad_flag():
-        _pynative_executor.set_grad_flag(False)
-        _pynative_executor.clear_res()
+    executor = of_mindspores_api("_pynative_executor")
+    if executor.grad_flag():
+        executor.set_grad_flag(False)
+        executor.clear_res()
 
 
 @pytest.fixture(params=MODES)

@@ -7,6 +7,7 @@ import mindspore as ms
 import numpy as np
 import pytest
 
+from ms_optim._mindspore import private
 from ms_optim.backends.memory import to_numpy
 from ms_optim.backends.transfer import on_device
 
@@ -16,6 +17,15 @@ MODES = {"pynative": ms.PYNATIVE_MODE, "graph": ms.GRAPH_MODE}
 BACKENDS = ("fused", "primitive")
 SHAPES = ((5, 7), (9,), (5, 7))
 gpu_only = pytest.mark.skipif(DEVICE != "GPU", reason="about the GPU")
+
+
+def of_mindspores_api(name):
+    return private("mindspore.graph.api mindspore.common.api", name, None)
+
+
+def compiled_graphs():
+    by_cell = of_mindspores_api("cells_compile_cache").values()
+    return set(of_mindspores_api("ms_compile_cache")).union(*by_cell)
 
 
 def paths(*quick):
@@ -132,3 +142,33 @@ def assert_backends_agree(fused, primitive):
         np.testing.assert_allclose(
             value, primitive[key], 1e-5, 1e-6, equal_nan=False, err_msg=str(key)
         )
+
+
+def near(expected, tolerance=1e-5):
+    return pytest.approx(np.asarray(expected), abs=tolerance, rel=0)
+
+
+def numbers(tensors):
+    """Of tensors that hold one each."""
+    return np.ravel(values(tensors))
+
+
+def through_a_file(saved, folder):
+    """What `load_checkpoint` gives for a Cell or a dict."""
+    path = str(folder / f"{len(list(folder.iterdir()))}.ckpt")
+    ms.save_checkpoint(saved, path)
+    return ms.load_checkpoint(path)
+
+
+def load(loader, optimizer, saved):
+    """State and weights, by either way that tolerates other layers."""
+    if loader == "load_param_into_net":
+        return ms.load_param_into_net(optimizer, saved)
+    for weight in optimizer.parameters:
+        if weight.name in saved:
+            weight.set_data(saved[weight.name])
+    return optimizer.load_state_dict(saved, strict=loader == "strict")
+
+
+def loaders(*names):
+    return pytest.mark.parametrize("loader", ["load_param_into_net", *(names or ["strict"])])

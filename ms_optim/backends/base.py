@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import mindspore as ms
+import numpy as np
 
-from ms_optim.backends.generated import EagerCell
-from ms_optim.backends.gradients import Checked, CheckWhileCompiling, GradientChecker
+from ms_optim.backends import memory
+from ms_optim.backends.generated import EagerCell, with_item
+from ms_optim.backends.gradients import Checked, GradientChecker, WhileCompiling
 from ms_optim.backends.layout import Layout
+from ms_optim.backends.row_tensors import densified, land
+from ms_optim.compiler.program import Program
 
 
 class Backend(EagerCell):
@@ -20,9 +25,17 @@ class Backend(EagerCell):
 
     name: str
 
-    def __init__(self, weights: Sequence[ms.Parameter], layout: Layout) -> None:
-        checker = GradientChecker(weights)
-        super().__init__(layout=layout, checker=checker, check=CheckWhileCompiling(checker))
+    needs_shapes = False
+    is_one_call = True  # From Python, so that no signal handler can run in its midst.
+
+    def __init__(self, program: Program, weights: Sequence[ms.Parameter], layout: Layout) -> None:
+        checker = GradientChecker(program, weights)
+        super().__init__(
+            layout=layout,
+            checker=checker,
+            check=WhileCompiling(checker.check_signature),
+            find_row_tensors=WhileCompiling(checker.find_row_tensors),
+        )
 
     def run_eagerly(self, gradients: Checked) -> None:
         raise NotImplementedError
@@ -31,10 +44,22 @@ class Backend(EagerCell):
         """Make the graphs that hold this backend fail from now on."""
         raise NotImplementedError
 
+    def __getattr__(self, name: str) -> Any:
+        if name != "landings":  # Only graphs with sparse lookups need them.
+            return super().__getattr__(name)
+        arrays = (np.zeros(weight.shape, np.float32) for weight in self.checker.weights)
+        return self.__dict__.setdefault(name, tuple(map(memory.buffer, arrays)))
+
     def __call__(self, gradients: object) -> None:
         self.run_eagerly(self.checker.check(gradients))
 
     def construct(self, gradients: Checked) -> ms.Tensor:
+        for index, shape, marks in self.find_row_tensors(gradients):
+            dense = densified(gradients[index], shape, marks)
+            if self.needs_shapes:  # It has none while the graph starts to compile; a buffer has.
+                land(self.landings[index], dense)
+                dense = self.landings[index]
+            gradients = with_item(gradients, index, dense)
         present = self.check(gradients)
         if present:
             gradients = [

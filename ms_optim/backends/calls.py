@@ -8,6 +8,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import ops
 
+from ms_optim._mindspore import forget_jitted
 from ms_optim.backends import memory
 from ms_optim.backends.exchange import OrderedAllGather
 from ms_optim.backends.generated import EagerCell, Source, sequence
@@ -61,6 +62,10 @@ class _Compiled(EagerCell):
     @ms.jit
     def construct(self, inputs: tuple[ms.Tensor, ...]) -> tuple[ms.Tensor, ...]:
         return self.body(inputs, ())
+
+    def __del__(self) -> None:
+        forget_jitted(self)  # Or its graphs would hold the state for ever.
+        super().__del__()
 
 
 class _Stage:

@@ -64,7 +64,13 @@ def _in_context(name: str, *arguments: object, library: ctypes.CDLL | None = Non
 
 def for_the_launcher() -> list[int]:
     """A `Driver` of native/launcher.h."""
-    names = ("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuLaunchKernel")
+    names: tuple[str, ...] = (
+        "cuCtxPushCurrent_v2",
+        "cuCtxPopCurrent_v2",
+        "cuLaunchKernel",
+        "cuCtxSynchronize",
+    )
+    names += ("cuMemAlloc_v2", "cuMemcpy", "cuMemFree_v2")
     pointers = [*(ctypes.cast(_driver()[name], c_void_p) for name in names), _context()]
     return [pointer.value or 0 for pointer in pointers]
 

@@ -6,8 +6,9 @@ Loops and recursion over hundreds of tensors are slow to compile, or exceed Mind
 from __future__ import annotations
 
 import hashlib
+import linecache
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mindspore import nn
@@ -109,9 +110,17 @@ class Source:
 def _file_holding(text: str) -> str:
     """MindSpore parses a function from its file, and logs errors if there is none."""
     path = folder_of_this_process() / f"step_{hashlib.sha256(text.encode()).hexdigest()[:16]}.py"
-    if not path.exists():
-        path.write_text(text)
+    if not path.exists():  # By a rename, or a full disk would leave half a file for good.
+        path.with_suffix(".part").write_text(text)
+        path.with_suffix(".part").replace(path)
+    # With no time, the entry outlasts the file, which a cleaner may remove before a graph compiles.
+    linecache.cache[str(path)] = (len(text), None, text.splitlines(True), str(path))
     return str(path)
+
+
+def with_item(items: Sequence[object], index: int, item: object) -> tuple:
+    """A graph cannot compile the assignment of None to an item of a list."""
+    return tuple(items[:index]) + (item,) + tuple(items[index + 1 :])  # noqa: RUF005
 
 
 def sequence(items: list[str]) -> str:

@@ -3,26 +3,36 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import mindspore as ms
+import numpy as np
 from mindspore import ops
 
 from ms_optim import devices
+from ms_optim.backends import memory
+from ms_optim.backends.row_tensors import RowTensor, dense_form
 from ms_optim.backends.transfer import own_memory
+from ms_optim.compiler.program import Program
+from ms_optim.devices import FLOAT_DTYPES
 
-FLOAT_DTYPES = (ms.float32, ms.float16, ms.bfloat16)
 _serial = itertools.count()
 
 # Gradients that fit their weights: each is contiguous, or None for a weight to skip.
 Checked = Sequence[ms.Tensor | None]
 
 
+class GradientError(ValueError, TypeError, RuntimeError):
+    """Gradients that do not fit. The stock classes raise a RuntimeError."""
+
+
 class GradientChecker:
-    def __init__(self, weights: Sequence[ms.Parameter]) -> None:
+    def __init__(self, program: Program, weights: Sequence[ms.Parameter]) -> None:
         refuse_sliced_weights()
         self.weights = tuple(weights)
+        self._spares_rows = [
+            program.kernels[member.kernel].spares_rows for member in program.members
+        ]
         self._shapes = [weight.shape for weight in weights]
         self._dtypes = [weight.dtype for weight in self.weights]
 
@@ -32,31 +42,47 @@ class GradientChecker:
         self._check_weights()
         return [self._checked(index, gradient) for index, gradient in enumerate(listed)]
 
+    def find_row_tensors(
+        self, shapes: Sequence[Sequence[int]], dtypes: Sequence[object]
+    ) -> tuple[tuple[object, ...], ...]:
+        """For a graph that is being compiled: each one's index, and how to make it dense."""
+        listed = enumerate(self._counted(dtypes))
+        return tuple((i, *self._dense_form(i)) for i, dtype in listed if _may_be_rows(dtype))
+
+    def _dense_form(self, index: int) -> tuple[tuple[int, ...], bool]:
+        if (marks := self._spares_rows[index]) is None:
+            raise GradientError(
+                f"the gradient of {self.weights[index].name!r} is a RowTensor, whose rows this "
+                "optimizer cannot accumulate; use ms_optim.sparse.Embedding"
+            )
+        return self._shapes[index], marks
+
     def check_signature(
         self, shapes: Sequence[Sequence[int]], dtypes: Sequence[object]
     ) -> tuple[bool, ...]:
-        """For a graph that is being compiled. Tells which weights the step updates."""
+        """For a graph that is being compiled. Tells which weights it updates, or () for all."""
         refuse_sliced_weights()
         self._counted(dtypes)
         self._check_weights()
         for index, (shape, dtype) in enumerate(zip(shapes, dtypes)):
-            if dtype is not None:
+            if not (dtype is None or _may_be_rows(dtype) or is_stand_in(self.weights[index])):
                 if not hasattr(dtype, "element_type") or "Sparse" in type(dtype).__name__:
                     raise self._not_a_tensor(index, dtype)
                 self._check_fit(index, tuple(shape), dtype.element_type())
-        return tuple(
+        present = tuple(
             dtype is not None and weight.requires_grad
             for weight, dtype in zip(self.weights, dtypes)
         )
+        return () if all(present) else present
 
     def _counted(self, gradients: object) -> Sequence[object]:
         if not isinstance(gradients, (tuple, list)):
-            raise TypeError(
+            raise GradientError(
                 "gradients must be a tuple with one entry for each parameter, "
                 f"got {type(gradients).__name__}"
             )
         if len(gradients) != len(self.weights):
-            raise ValueError(
+            raise GradientError(
                 f"expected {len(self.weights)} gradients, one for each parameter, "
                 f"got {len(gradients)}"
             )
@@ -73,8 +99,11 @@ class GradientChecker:
             own_memory(weight)
 
     def _checked(self, index: int, gradient: object) -> ms.Tensor | None:
-        if gradient is None:
+        if gradient is None or is_stand_in(self.weights[index]):
             return None
+        if isinstance(gradient, RowTensor):
+            self._check_fit(index, tuple(gradient.dense_shape), gradient.values.dtype)
+            gradient = dense_form(gradient, *self._dense_form(index))
         if not isinstance(gradient, ms.Tensor):
             raise self._not_a_tensor(index, type(gradient).__name__)
         self._check_fit(index, gradient.shape, gradient.dtype)
@@ -85,21 +114,36 @@ class GradientChecker:
 
     def _check_fit(self, index: int, shape: tuple[int, ...], dtype: object) -> None:
         if shape != self._shapes[index]:
-            raise ValueError(
+            raise GradientError(
                 f"the gradient of {self.weights[index].name!r} must have shape "
                 f"{self._shapes[index]}, got {shape}"
             )
         if dtype not in FLOAT_DTYPES:
-            raise TypeError(
+            raise GradientError(
                 f"the gradient of {self.weights[index].name!r} must be float32, "
                 f"float16 or bfloat16, got {dtype}"
             )
 
-    def _not_a_tensor(self, index: int, found: object) -> TypeError:
-        return TypeError(
-            f"the gradient of {self.weights[index].name!r} must be a dense Tensor or "
-            f"None, got {found}; for row gradients use ms_optim.sparse"
+    def _not_a_tensor(self, index: int, found: object) -> GradientError:
+        return GradientError(
+            f"the gradient of {self.weights[index].name!r} must be a dense Tensor, a RowTensor "
+            f"or None, got {found}"
         )
+
+
+def _may_be_rows(dtype: object) -> bool:
+    return str(dtype).startswith(("RowTensor", "Undetermined"))
+
+
+def stand_in_for(parameter: ms.Parameter) -> ms.Parameter:
+    """What a step gets in the place of a parameter of integers: a frozen one of its shape."""
+    stand_in = memory.buffer(np.zeros(parameter.shape, np.float32))
+    stand_in.stands_in = True
+    return stand_in
+
+
+def is_stand_in(weight: ms.Parameter) -> bool:
+    return "stands_in" in vars(weight)
 
 
 def _check_device(what: str, tensor: ms.Tensor) -> None:
@@ -117,15 +161,15 @@ def refuse_sliced_weights() -> None:
         )
 
 
-class CheckWhileCompiling(ops.PrimitiveWithInfer):
-    """Runs the checks once per graph, and leaves in it who is present, or () for all."""
+class WhileCompiling(ops.PrimitiveWithInfer):
+    """Calls `function(shapes, dtypes)` of the gradients once per graph, and leaves its result."""
 
-    def __init__(self, checker: GradientChecker) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         super().__init__("CheckGradients")
-        self.checker = checker
+        self.function = function
         # The compiler takes primitives with equal attributes for one and the same.
         self.add_prim_attr("serial", next(_serial))
 
-    def __infer__(self, gradients: dict[str, Any]) -> dict[str, object]:
-        present = self.checker.check_signature(gradients["shape"], gradients["dtype"])
-        return {"dtype": None, "shape": None, "value": () if all(present) else present}
+    def __infer__(self, gradients: dict[str, object]) -> dict[str, object]:
+        value = self.function(gradients["shape"], gradients["dtype"])
+        return {"dtype": None, "shape": None, "value": value}

@@ -11,9 +11,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import mindspore as ms
+import numpy as np
 
 from ms_optim import devices
-from ms_optim.backends import memory
+from ms_optim.backends import memory, transfer
 from ms_optim.backends.region import Region
 from ms_optim.compiler.program import Member, Program
 from ms_optim.language.nodes import BLOCK, Level, Slot
@@ -94,6 +95,17 @@ class Layout:
                 dtype = "int16" if as_bits and slot.dtype == "bfloat16" else slot.dtype
                 array = memory.zeros(max(bucket.count(slot), 1), dtype)
                 bucket.buffers[slot] = memory.buffer(array)
+
+    def column(self, slot: Slot) -> np.ndarray:
+        """Every tensor's number, of a slot that all have."""
+        numbers = np.empty(len(self.places), memory.held_as(slot.dtype))
+        for bucket in self.buckets:
+            numbers[bucket.members] = transfer.read(bucket.buffers[slot])
+        return numbers
+
+    def set_column(self, slot: Slot, numbers: np.ndarray) -> None:
+        for bucket in self.buckets:
+            transfer.write(bucket.buffers[slot], numbers[bucket.members])
 
     def region(self, index: int, slot: Slot) -> Region:
         """One tensor's run within a slot's buffer."""

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import os
 import shutil
 import tempfile
 from pathlib import Path
 
+_folders: dict[int, Path] = {}  # By process, since a forked child inherits this.
+
 
 def folder_of_this_process() -> Path:
-    return _folder_of(os.getpid())
+    """A new one if a cleaner has removed the last."""
+    owner = os.getpid()
+    if owner not in _folders or not _folders[owner].is_dir():
+        _folders[owner] = Path(tempfile.mkdtemp(prefix="ms_optim-"))
+    return _folders[owner]
 
 
-@functools.cache
-def _folder_of(owner: int) -> Path:
-    path = Path(tempfile.mkdtemp(prefix="ms_optim-"))
-
-    @atexit.register
-    def remove() -> None:
-        if os.getpid() == owner:  # A forked child inherits the handler, but not the folder.
-            shutil.rmtree(path, ignore_errors=True)
-
-    return path
+@atexit.register
+def _remove() -> None:
+    if os.getpid() in _folders:
+        shutil.rmtree(_folders[os.getpid()], ignore_errors=True)

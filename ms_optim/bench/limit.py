@@ -77,7 +77,7 @@ def streams_of(optimizer: Optimizer) -> list[Stream]:
             return readout.current_setting(built, now, index, found.attr)
         if found.op == "load" and found.level is Level.TENSOR and not found.attr.temporary:
             return built.backend.layout.region(index, found.attr).read()[0]
-        return now.get(found, 1.0)  # A gradient is present, and its sums are finite.
+        return float(now.get(found, 1.0))  # A gradient is present, and its sums are finite.
 
     def holds(condition: Node) -> bool:
         leaves = [

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Sequence
-from pathlib import Path
 
 from ms_optim.bench.measure import Result
 
@@ -63,7 +63,7 @@ def row(result: Result) -> str:
     )
 
 
-def draw(results: Sequence[Result], path: Path) -> None:
+def draw(results: Sequence[Result], image_format: str) -> bytes:
     """A panel for each workload and dtype, with a group of bars for each optimizer and mode."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
@@ -96,4 +96,5 @@ def draw(results: Sequence[Result], path: Path) -> None:
         ncols=len(_COLOURS),
         frameon=False,
     )
-    figure.savefig(path, dpi=110)
+    figure.savefig(image := io.BytesIO(), format=image_format, dpi=110)
+    return image.getvalue()

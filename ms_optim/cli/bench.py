@@ -18,7 +18,7 @@ from ms_optim.backends.fused.library import thread_count
 from ms_optim.bench import measure, report
 from ms_optim.bench.contenders import MODES
 from ms_optim.bench.workloads import WORKLOADS
-from ms_optim.cli.outputs import check_file, check_plot
+from ms_optim.cli.outputs import check_file, check_plot, write_whole
 from ms_optim.settings import checks
 
 _DTYPES = ("float32", "float16")
@@ -91,7 +91,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"The stock {name} fails: {failure}")
     if arguments.json:
         rows = [dataclasses.asdict(result) for result in results]
-        arguments.json.write_text(json.dumps({**setting, "results": rows}, indent=1) + "\n")
+        text = json.dumps({**setting, "results": rows}, indent=1) + "\n"
+        write_whole(arguments.json, text.encode())
     if arguments.plot:
-        report.draw(results, arguments.plot)
+        write_whole(arguments.plot, report.draw(results, arguments.plot.suffix[1:].lower()))
     return 0 if all(result.is_right for result in results) else 1

@@ -11,6 +11,7 @@ import ms_optim
 
 # Each is a module here, with `add_arguments(parser)` and `run(arguments) -> exit status`.
 _COMMANDS = {
+    "run": "run a training script with MindSpore's optimizers replaced by these",
     "schedule": "show the optimizer and the rates that an Object Detection config describes",
     "kge": "train and evaluate knowledge-graph embeddings",
     "bench": "time a step beside its peers on this machine",
@@ -30,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = importlib.import_module(f"ms_optim.cli.{name}")
             command.add_arguments(subparser)
     arguments = parser.parse_args(words)
+    if arguments.subcommand == "run":  # The script's errors are its own, with their tracebacks.
+        return command.run(arguments)
     try:
         return command.run(arguments)
     except (ValueError, OSError, ms_optim.FusedUnavailableError) as error:

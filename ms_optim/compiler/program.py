@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ms_optim.compiler.codecs import Codec, Weight, weight_slot
 from ms_optim.language.nodes import TRUE, Level, Node, Shape, Slot, node
 from ms_optim.language.rule import State
@@ -16,6 +18,7 @@ GRADIENT = Slot("gradient", Level.ELEMENT, "any")  # Reads as zero where there i
 PRESENT = node("present", level=Level.TENSOR)  # Whether the tensor has a gradient in this step.
 TENSOR_KEY = node("key", level=Level.TENSOR)  # An integer that follows the parameter's name.
 ALWAYS = Symbol(TRUE)
+UNTOUCHED = 0x9E3779 * 2.0**-124  # Marks the rows that a RowTensor lacks. No sum can feel it.
 
 Run = tuple[int, int]  # From and up to, in a flattened tensor.
 Runs = tuple[Run, ...]  # One for each rank.
@@ -61,6 +64,7 @@ class Kept:
     state: State
     codec: Codec
     is_the_rules: bool = False  # Not the engine's or a modifier's, so stock checkpoints have it.
+    is_saved: bool = True
 
     @property
     def attribute(self) -> str:
@@ -81,6 +85,8 @@ class Kernel:
     terms: Mapping[Node, Node]  # What a tensor adds to each total.
     average: Node | None  # The weights to evaluate with.
     whole_tensors: bool  # It calls `F.matrix`.
+    reads_t: bool = False
+    spares_rows: bool | None = False  # That are marked UNTOUCHED. None if it should, but cannot.
 
     @property
     def slots(self) -> list[Slot]:
@@ -107,12 +113,12 @@ class Member:
         return self.stop - self.start
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scalar:
-    """A step-wide number that lasts: a counter, a rate, the loss scale."""
+    """A step-wide number that lasts: a counter, a rate or a list of them, the loss scale."""
 
     slot: Slot
-    first: float = 0
+    first: float | np.ndarray = 0
     is_saved: bool = True
     shape: Shape = ()
 
@@ -126,3 +132,5 @@ class Program:
     stores: tuple[Store, ...] = ()  # To scalars.
     fed: Mapping[Cell, Slot] = field(default_factory=dict)  # Where stock schedules' values arrive.
     ranks: int = 1
+    asked: tuple[Mapping[str, Node], ...] = ()  # The rows without what a subclass's hooks supply.
+    rate: Node | None = None  # The optimizer's own, unless nothing can use or see it.

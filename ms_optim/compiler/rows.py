@@ -32,6 +32,7 @@ def trace_rows(
         "mean_squares": _SQUARES * factor * factor / _WIDTH,
         "t": step_input("t") if shares_t else read(_UPDATES) + 1,
     }
+    values["global_step"] = values["t"] - 1  # A row knows of no other updates.
     kernel = trace_rule(variant, values, read(GRADIENT) * factor, applies, applies)
     for state in (each.state for each in kernel.kept):
         if state.shape or state.per == "step":

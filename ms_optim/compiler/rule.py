@@ -27,10 +27,12 @@ def trace_rule(
     own: Iterable[Kept] = (),
     seed: Symbol | None = None,
     sharded: bool = False,
+    spared: Symbol | bool = False,
 ) -> Kernel:
-    """`values` are the numeric settings and `t`, and `own` is the caller's state.
+    """`values` are the numeric settings, `t` and `global_step`, and `own` is the caller's state.
 
-    The step `applies` if it updates at all, and is `active` if it updates this tensor.
+    The step `applies` if it updates at all, and is `active` if it updates this tensor. Elements
+    that are `spared` keep their weight and state.
     """
     settings = {**dict(variant.flags), **values}
     rule, weight = modified(variant.rule, settings), Weight(variant.dtype, variant.has_master)
@@ -43,17 +45,27 @@ def trace_rule(
     if rule.average:
         average = as_number(traced(rule.average, F, weight.decode(), Scope(settings, dict(states))))
     functions = RuleFunctions(variant.rule.update, active.node, sharded)
-    new_weight = traced(rule.update, functions, weight.decode(), gradient, Scope(settings, states))
+    old_weight, old, s = weight.decode(), dict(states), Scope(settings, states)
+    new_weight = F.where(
+        spared, old_weight, traced(rule.update, functions, old_weight, gradient, s)
+    )
+    for name in (state.name for state in rule.states if state.per == "element" and not state.shape):
+        states[name] = F.where(spared, old[name], states[name])
+    updated = dict(states)
+    if rule.observe:
+        rule.observe(functions, F.where(active, new_weight, old_weight), old_weight, s)
 
     stores = [store(slot, value, active) for slot, value in weight.encode(new_weight, seed)]
     for each in kept:
-        when = applies if each.state.per == "step" else active
-        stores += _state_stores(each.codec, states[each.state.name], seed, when)
+        name = each.state.name
+        when = applies if each.state.per == "step" or states[name] is not updated[name] else active
+        stores += _state_stores(each.codec, states[name], seed, when)
     terms = terms_of_totals(functions)
     recorded = nodes.walk([*(each.value for each in stores), *terms.values()])
     kept += [*own, *[_MASTER] * weight.has_master]
     uses_matrices = any(found.op == "matrix" for found in recorded)
-    return Kernel(weight, tuple(kept), tuple(stores), terms, average, uses_matrices)
+    reads_t = values["t"].node in recorded
+    return Kernel(weight, tuple(kept), tuple(stores), terms, average, uses_matrices, reads_t)
 
 
 def extended(kernel: Kernel, stores: Iterable[Store], kept: Iterable[Kept] = ()) -> Kernel:

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+
 from ms_optim.language.nodes import Shape
 from ms_optim.language.rule import Rule
 from ms_optim.language.symbols import Symbol
@@ -27,13 +29,26 @@ class Live:
 
     name: str
     first: float
+    dtype: str = "float32"
 
 
-Number = float | Schedule | Fed | Live
+@dataclass(frozen=True, eq=False)
+class LiveList:
+    """A value for each step, in a float32 Parameter of this name."""
+
+    name: str
+    values: np.ndarray
+
+    @property
+    def first(self) -> float:
+        return float(self.values[0])
+
+
+Number = float | Schedule | Fed | Live | LiveList
 
 
 def first_value(number: Number) -> float:
-    if isinstance(number, (Fed, Live)):
+    if isinstance(number, (Fed, Live, LiveList)):
         return number.first
     return number(0) if isinstance(number, Schedule) else number
 
@@ -57,6 +72,7 @@ class Variant:
     dtype: str = "float32"
     has_master: bool = False
     state_dtype: str = "float32"
+    is_lazy: bool = False  # It spares the rows that a RowTensor gradient leaves out.
 
 
 @dataclass(frozen=True)
@@ -68,9 +84,17 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class Row:
+    """The numeric settings that some tensors of one group share."""
+
+    group: int
+    numbers: Mapping[str, Number]  # With no "lr", it has the optimizer's rate.
+
+
+@dataclass(frozen=True)
 class Spec:
     tensors: tuple[TensorSpec, ...]
-    settings: tuple[Mapping[str, Number], ...]  # A row with no "lr" has the optimizer's rate.
+    settings: tuple[Row, ...]
     rate: Number
     clip_norm: Number | None
     clip_value: Number | None
@@ -80,6 +104,8 @@ class Spec:
     seed: int
     ranks: int = 1
     takes_vetoes: bool = False  # A kernel may set the scalar "veto", which drops the update.
+    couples_rates: bool = True  # Setting the optimizer's rate scales every group's.
+    supplied: tuple[str, ...] = ()  # Settings that ops write before each step, one for each row.
 
     @property
     def needs_norm(self) -> bool:

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Mapping
 from dataclasses import replace
+
+import numpy as np
 
 from ms_optim.compiler.codecs import Plain
 from ms_optim.compiler.program import (
@@ -16,6 +17,7 @@ from ms_optim.compiler.program import (
     GRADIENT,
     PRESENT,
     TENSOR_KEY,
+    UNTOUCHED,
     Kept,
     Kernel,
     Member,
@@ -26,20 +28,33 @@ from ms_optim.compiler.program import (
 )
 from ms_optim.compiler.rates import Numbers
 from ms_optim.compiler.rule import extended, trace_rule
-from ms_optim.compiler.spec import Number, Spec, Variant
+from ms_optim.compiler.spec import Row, Spec, Variant
 from ms_optim.language.functions import F, RuleFunctions, terms_of_totals
 from ms_optim.language.nodes import Level, Node, Slot
 from ms_optim.language.rule import State
 from ms_optim.language.symbols import Symbol, Value, read
 
-MISSED = Slot("missed", Level.TENSOR, "int32")  # Updates that a tensor had no gradient for.
+# A tensor counts its own updates. `MISSED` is how far that count was behind `global_step` after the
+# last update, and while `FOLLOWS` is set it stays so far behind; state/counts.py says when.
+UPDATES, MISSED, FOLLOWS = (
+    Slot(n, Level.TENSOR, "int32") for n in ("updates", "missed", "follows")
+)
+COUNT_PREFIX = "ms_optim.updates."
+_COUNTS = (
+    Kept(State("update_counts", prefix=COUNT_PREFIX), Plain(UPDATES)),
+    Kept(State("missed_steps"), Plain(MISSED), is_saved=False),
+    Kept(State("", prefix="ms_optim.follows."), Plain(FOLLOWS), is_saved=False),
+)
 _ACCUMULATED = Slot("accumulated", Level.ELEMENT)
 _SEEN = Slot("seen", Level.TENSOR, "int32")  # Whether it has had a gradient in this window.
-_MISSED = Kept(State("missed_steps"), Plain(MISSED))
-_WINDOW = (
+WINDOW = (
     Kept(State("accumulated"), Plain(_ACCUMULATED)),
     Kept(State("accumulated_any"), Plain(_SEEN)),
 )
+
+
+def updates_so_far(step: Symbol) -> Symbol:
+    return F.where(read(FOLLOWS) > 0, F.maximum(step - read(MISSED), 0), read(UPDATES))
 
 
 def trace(spec: Spec) -> Program:
@@ -57,11 +72,22 @@ def trace(spec: Spec) -> Program:
         )
         for each in spec.tensors
     )
-    settings = tuple(map(tracer.settings, spec.settings))
+    asked = tuple(map(tracer.settings, spec.settings))
+    has_rate = spec.couples_rates or any("lr" not in row.numbers for row in spec.settings)
+    rate = tracer.numbers.rate().node if has_rate else None
+    settings = tuple({**row, **tracer.supplied(number)} for number, row in enumerate(asked))
     kernels, stores = tuple(map(tracer.kernel, variants)), tuple(tracer.step_stores())
     scalars = tuple(tracer.numbers.scalars.values())
     return Program(
-        kernels, scalars, tuple(members), settings, stores, tracer.numbers.fed, spec.ranks
+        kernels,
+        scalars,
+        tuple(members),
+        settings,
+        stores,
+        tracer.numbers.fed,
+        spec.ranks,
+        asked,
+        rate,
     )
 
 
@@ -72,10 +98,12 @@ def _at_run_time(number: float) -> Symbol:
 
 class _Tracer:
     def __init__(self, spec: Spec) -> None:
-        self.spec, self.numbers = spec, Numbers(spec.rate)
+        self.spec, self.numbers = spec, Numbers(spec.rate, spec.couples_rates)
         self.closes = ALWAYS  # This call ends an accumulation window.
         if spec.accumulate > 1:
             self.calls = self.numbers.scalar("accumulated_calls", "int32")
+            # `flush()` fills the window up with calls that never were.
+            self.padding = self.numbers.scalar("window_padding", "int32", is_saved=False)
             self.closes = self.calls + 1 >= _at_run_time(spec.accumulate)
         self.scale: Value = 1.0
         if not isinstance(spec.loss_scale, float):
@@ -102,7 +130,7 @@ class _Tracer:
                 store(_ACCUMULATED, F.where(self.closes, 0, gradient)),
                 store(_SEEN, seen & ~self.closes),
             ]
-            gradient = gradient / _at_run_time(spec.accumulate)
+            gradient = gradient / (self.calls + 1 - self.padding)
         functions = RuleFunctions("gradients", (self.closes & seen).node, spec.ranks > 1)
         if spec.needs_norm:
             self.norm = F.sqrt(functions.total(functions.dot(gradient, gradient)))
@@ -115,23 +143,36 @@ class _Tracer:
             gradient = F.clip(gradient, -limit, limit)
         self.gradient, self.seen, self.terms = gradient, seen, terms_of_totals(functions)
 
-    def settings(self, row: Mapping[str, Number]) -> dict[str, Node]:
-        numbers = self.numbers
-        others = {name: numbers.traced(value).node for name, value in row.items() if name != "lr"}
-        return {**others, "lr": numbers.rate(row.get("lr")).node}
+    def settings(self, row: Row) -> dict[str, Node]:
+        numbers, given = self.numbers, row.numbers
+        others = {name: numbers.traced(given[name]).node for name in given if name != "lr"}
+        return {**others, "lr": numbers.rate(given.get("lr"), row.group).node}
+
+    def supplied(self, row: int) -> dict[str, Node]:
+        zeros = np.zeros(len(self.spec.settings))
+        return {
+            name: self.numbers.element(f"supplied_{name}", zeros, row, is_saved=False).node
+            for name in self.spec.supplied
+        }
 
     def kernel(self, variant: Variant) -> Kernel:
-        step, applies = self.numbers.step, self.applies
+        step, applies, count = self.numbers.step, self.applies, updates_so_far(self.numbers.step)
         values = {name: Symbol(setting(name)) for name in variant.numbers}
-        values["t"] = step - read(MISSED) + 1
+        values.update(t=count + 1, global_step=step)
         seed = Symbol(TENSOR_KEY) + step * 1664525 + _at_run_time(self.spec.seed % 2**32)
         active, sharded = applies & self.seen, self.spec.ranks > 1
+        # The mark does not survive a sum, so a lazy rule takes no RowTensor into a window.
+        spares_rows = None if variant.is_lazy and self.window_stores else variant.is_lazy
+        spared = read(GRADIENT) == UNTOUCHED if spares_rows else False
         kernel = trace_rule(
-            variant, values, self.gradient, applies, active, [_MISSED], seed, sharded
+            variant, values, self.gradient, applies, active, _COUNTS, seed, sharded, spared
         )
-        stores = [store(MISSED, read(MISSED) + 1, applies & ~self.seen), *self.window_stores]
-        kernel = extended(kernel, stores, _WINDOW if self.window_stores else ())
-        return replace(kernel, terms={**self.terms, **kernel.terms})
+        count = F.where(self.seen, count + 1, count)
+        counts: tuple[tuple[Slot, Value], ...]
+        counts = (UPDATES, count), (MISSED, step + 1 - count), (FOLLOWS, 0)
+        stores = [*(store(slot, value, applies) for slot, value in counts), *self.window_stores]
+        kernel = extended(kernel, stores, WINDOW if self.window_stores else ())
+        return replace(kernel, terms={**self.terms, **kernel.terms}, spares_rows=spares_rows)
 
     def step_stores(self) -> list[Store]:
         spec, scalar, closes, step = self.spec, self.numbers.scalar, self.closes, self.numbers.step
@@ -140,6 +181,7 @@ class _Tracer:
             stores.append(store(scalar("applied", "int32", is_saved=False), self.applies))
         if spec.accumulate > 1:
             stores.append(store(self.calls, F.where(closes, 0, self.calls + 1)))
+            stores.append(store(self.padding, 0))
         if spec.takes_vetoes:
             stores.append(store(self.veto, 0, closes))
         if spec.needs_norm:

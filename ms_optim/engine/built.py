@@ -16,15 +16,19 @@ from ms_optim.backends import memory
 from ms_optim.backends.base import Backend
 from ms_optim.backends.fallback import fused_or_none
 from ms_optim.backends.fused.backend import FusedBackend
+from ms_optim.backends.gradients import stand_in_for
 from ms_optim.backends.primitive.backend import PrimitiveBackend
 from ms_optim.compiler.codecs import MASTER
-from ms_optim.compiler.program import Program, Runs
-from ms_optim.compiler.step import MISSED, trace
+from ms_optim.compiler.program import Kept, Program, Runs
+from ms_optim.compiler.step import MISSED, UPDATES, trace
+from ms_optim.devices import FLOAT_DTYPES
 from ms_optim.engine.sharding.partition import NOTHING, load_of, partition
 from ms_optim.engine.sharding.ranks import Ranks
 from ms_optim.language.nodes import Level
+from ms_optim.language.rule import Settings
+from ms_optim.settings.declaration import Imports
 from ms_optim.settings.request import Request, first_of_state, spec_of
-from ms_optim.state.entries import Stored
+from ms_optim.state.entries import Role, Stored
 from ms_optim.state.scalars import Scalars
 
 
@@ -37,6 +41,7 @@ class Built:
     scalars: Scalars
     backend: Backend
     stored: Sequence[Stored] = ()
+    first_new: int = 0  # The parameters before this one were an earlier build's.
 
 
 def build(
@@ -50,14 +55,17 @@ def build(
         members = (replace(m, start=a, stop=b) for m, (a, b) in zip(program.members, own))
         program = replace(program, members=tuple(members))
     scalars = Scalars(program.scalars, earlier.scalars if earlier else {})
-    parts = program, [parameter for _, parameter in request.parameters], list(scalars.values())
+    weights = [
+        each if each.dtype in FLOAT_DTYPES else stand_in_for(each) for _, each in request.parameters
+    ]
+    parts = program, weights, list(scalars.values())
     fused = fused_or_none(request.options["backend"], lambda: FusedBackend(*parts))
     built = Built(
         request, program, ranks, runs, scalars, PrimitiveBackend(*parts) if fused is None else fused
     )
     stored = [entry for index in range(len(program.members)) for entry in _state_of(built, index)]
     _fill(stored, earlier)
-    return replace(built, stored=stored)
+    return replace(built, stored=stored, first_new=len(earlier.program.members) if earlier else 0)
 
 
 def _shared_out(
@@ -86,20 +94,37 @@ def _state_of(built: Built, index: int) -> Iterator[Stored]:
         elif slot.shape:  # It follows the tensor. The layout keeps none for an empty one.
             shape = tuple(slot.shape(shape)) if member.size else (0,)
             runs = tuple(run if run == NOTHING else (0, math.prod(shape)) for run in runs)
-        first = first_of_state(kept.state, built.request.settings_of_each[index])
+        settings = built.request.settings_of_each[index]
+        first = first_of_state(kept.state, settings)
         yield Stored(
-            kept.prefix + name,
+            kept.prefix,
+            name,
             kept.attribute,
             shape,
             kept.codec,
             {each: built.backend.layout.region(index, each) for each in kept.codec.slots},
             index,
             partial(memory.to_numpy, parameter) if slot == MASTER else partial(float, first),
-            in_stock_checkpoints=kept.is_the_rules,
+            *in_checkpoints(kept, built.request.group_of_each[index].declaration.imports, settings),
             is_common=kept.state.per == "step",
             runs=runs,
             rank=built.ranks.own,
         )
+
+
+def in_checkpoints(
+    kept: Kept, imports: Imports, settings: Settings
+) -> tuple[Role, tuple[str, ...]]:
+    """Its role, and its prefixes in other libraries'."""
+    state = kept.state
+    if not kept.is_the_rules:
+        saved = Role.COUNT if UPDATES in kept.codec.slots else Role.OPTION
+        return saved if kept.is_saved else Role.UNSAVED, ()
+    prefixes = imports.prefixes if imports.when is None or imports.when(settings) else {}
+    aliases = tuple(prefix for prefix, name in prefixes.items() if name == state.name)
+    if state.name in imports.recomputed:
+        return Role.RECOMPUTED, aliases
+    return Role.LATE if state.when and not state.shape else Role.RULE, aliases
 
 
 def _fill(entries: Sequence[Stored], earlier: Built | None) -> None:

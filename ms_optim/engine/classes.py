@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Container, Iterable
 
 from ms_optim.language.rule import Rule, State
-from ms_optim.settings.declaration import Declaration, arguments_of
+from ms_optim.settings.declaration import Declaration, Imports, arguments_of
 from ms_optim.settings.options import MODIFIERS, OPTIONS
 
 SUPPLIED = ("p", "g", "t", "lr")
@@ -48,7 +48,9 @@ def read_declaration(cls: type, attributes: Container[str]) -> Declaration:
         for name in ("stock", "settings_for", "validate")
         if hasattr(cls, name)
     }
-    return Declaration(cls.__name__, arguments, rule, **hooks)
+    return Declaration(
+        cls.__name__, arguments, rule, imports=getattr(cls, "_imports", Imports()), **hooks
+    )
 
 
 def checked_states(states: object, attributes: Container[str]) -> tuple[State, ...]:

@@ -3,39 +3,43 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
 
 import mindspore as ms
 from mindspore import nn, ops
 
-from ms_optim import devices
-from ms_optim._mindspore import call_eagerly, host_only, own_parameters
-from ms_optim.backends import memory, transfer
-from ms_optim.compiler.rates import rate_name
-from ms_optim.engine import readout
+from ms_optim import _mindspore, devices
+from ms_optim._mindspore import call_eagerly, own_parameters
+from ms_optim.backends import transfer
+from ms_optim.engine import hooks, loading, readout, stock_loader
 from ms_optim.engine.assembly import Assembled, assemble
+from ms_optim.engine.attributes import Attributes
 from ms_optim.engine.built import Built, build
 from ms_optim.engine.classes import declares_a_rule, read_declaration
+from ms_optim.engine.copying import Packed, blank
+from ms_optim.engine.interrupts import uninterrupted
+from ms_optim.engine.loading import Loading, Strictness
+from ms_optim.engine.rates import Rates
 from ms_optim.engine.sharding.ranks import ranks_that_share
+from ms_optim.engine.stock import StockView
 from ms_optim.language.rule import Settings
-from ms_optim.protocols import Parameter, Tensor
-from ms_optim.settings.checks import NON_NEGATIVE
+from ms_optim.protocols import Tensor
 from ms_optim.settings.declaration import Declaration
 from ms_optim.settings.loss_scale import DynamicLossScale
 from ms_optim.settings.options import MODIFIERS, OPTIONS
 from ms_optim.settings.request import Request, read_request
-from ms_optim.state import checkpoint
-from ms_optim.state.entries import Derived, Stored
-from ms_optim.state.windows import Window
 
-_NEEDS = {
-    "grad_norm": "clip_norm (inf will do) or skip_nonfinite",
-    "skipped_steps": "skip_nonfinite or a DynamicLossScale",
-}
+Gradients = Sequence[Tensor | None]
+OBSERVERS: list[Callable[[Optimizer], None]] = []  # Told of each one that is built.
+_Added = tuple[dict[str, object], dict[str, ms.Parameter], dict[str, nn.Cell]]  # By a subclass.
+State = tuple[list[nn.Cell], Packed, dict[str, ms.Parameter], _Added]
 
 
-class Optimizer(nn.Optimizer):
+class Optimizer(Attributes):
     """The base of all optimizers here. `opt(gradients)` takes a step, in either mode.
 
     It returns a bool Tensor: whether the weights were updated, as opposed to the gradients being
@@ -60,14 +64,12 @@ class Optimizer(nn.Optimizer):
     """
 
     _declaration: ClassVar[Declaration]
-    _request: Request
-    _built: Built
-    _entries: Sequence[Stored | Derived]
+    backend: str  # "fused" or "primitive": which one runs.
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if declares_a_rule(cls):
-            cls._declaration = read_declaration(cls, dir(Optimizer))
+            cls._declaration = read_declaration(cls, reserved_attributes())
 
     def configure(self, arguments: Settings) -> None:
         """Build the optimizer. A class that declares a rule ends its `__init__` with this call.
@@ -80,20 +82,35 @@ class Optimizer(nn.Optimizer):
         Optimizer.__init__(self, arguments["params"], arguments.get("options", {}), **given)
 
     def __init__(self, params: object, options: Settings, **settings: object) -> None:
-        nn.Cell.__init__(self, auto_prefix=False)  # nn.Optimizer's own would add state of its own.
         given = {**settings, **options}
         params = list(params) if isinstance(params, Iterator) else params
-        request = read_request(self._declared(), params, given)
-        self._ranks = ranks_that_share(request.options["shard"])
-        self._swap_in(request, self._build(request, None))
-        self.enable_tuple_broaden = True  # Or a graph takes a tuple of gradients for a constant.
-        self.add_flags(skip_auto_parallel_compile=True)
+        self._start(self._read_request(params, given))
         # What MindSpore's `boost` rebuilds an optimizer from.
         self.__dict__.update(
             init_params={"params": params},
-            init_learning_rate=given.pop("learning_rate", request.defaults["lr"]),
+            init_learning_rate=given.pop("learning_rate", self._request.defaults["lr"]),
             init_args=given,
         )
+        for observer in OBSERVERS:
+            observer(self)
+
+    def _read_request(self, params: object, given: Settings) -> Request:
+        request = read_request(self._declared(), params, given)
+        return replace(request, hooks=frozenset(hooks.overridden(type(self))))
+
+    def _start(self, request: Request) -> None:
+        before = set(self.__dict__)
+        nn.Cell.__init__(self, auto_prefix=False)  # The stock classes' own would add state.
+        self.__dict__["_ranks"] = ranks_that_share(request.options["shard"])
+        self._swap_in(request, self._build(request, None))
+        self.add_flags(skip_auto_parallel_compile=True)
+        self.__dict__.update(
+            enable_tuple_broaden=True,  # Or a graph takes a tuple of gradients for a constant.
+            _lock=threading.RLock() if request.defaults.get("use_locking") else None,
+            _target=devices.current().name,
+            _unique=True,
+        )
+        self.__dict__["_started_with"] = {*self.__dict__, "_started_with"} - before
 
     def _declared(self) -> Declaration:
         if not hasattr(self, "_declaration"):
@@ -106,128 +123,98 @@ class Optimizer(nn.Optimizer):
         return assemble(build(request, self._ranks, earlier))
 
     def _swap_in(self, request: Request, new: Assembled) -> None:
-        built, rate, named = new.built, request.defaults["lr"], dict(request.parameters)
-        windows = {entry.key: Window.onto(entry) for entry in new.entries}
-        if taken := sorted(named.keys() & {*windows, *built.scalars.saved}):
+        built, named, view = new.built, dict(request.parameters), StockView(new.built, type(self))
+        if taken := sorted(named.keys() & new.listed.keys()):
             raise ValueError(f"parameter {taken[0]!r} has the name of the optimizer's own state")
-        by_attribute: dict[str, list[Window]] = {}
-        for window in sorted(windows.values(), key=lambda each: getattr(each.entry, "member", 0)):
-            by_attribute.setdefault(window.entry.attribute, []).append(window)
-        parameters, loss_scale = ms.ParameterTuple(named.values()), request.options["loss_scale"]
+        for key in self._assembled.listed if "_assembled" in self.__dict__ else ():
+            own_parameters(self).pop(key, None)
+        loss_scale = request.options["loss_scale"]
         is_dynamic = isinstance(loss_scale, DynamicLossScale)
         self.__dict__.update(
             _request=request,
-            _built=built,
             _assembled=new,
-            _entries=new.entries,
-            _step=new.step,
-            _windows=by_attribute,
+            _view=view,
+            _hooks=tuple(request.hooks),
+            _as_stock=request.as_stock,
+            _decay_is_scaled=request.as_stock and not request.all_live,
+            _adds_decay=request.declaration.stock.adds_decay,
             _loss_factor=built.scalars["current_loss_scale"]
             if is_dynamic
             else ms.Tensor(loss_scale, ms.float32),
-            _rate_cell=rate if isinstance(rate, nn.Cell) else None,
-            # The rest is what MindSpore reads from an optimizer.
-            parameters=parameters,
-            _parameters=parameters,
-            _user_parameters=list(named),
-            param_length=len(parameters),
-            learning_rate=built.scalars[rate_name(not isinstance(rate, float))],
+            parameters=view.parameters,
+            _parameters=view.parameters,
             loss_scale=loss_scale,
-            is_group=request.groups[0].explicit,
-            is_group_lr=any("lr" in group.own for group in request.groups),
-            dynamic_lr=any(not isinstance(group.settings["lr"], float) for group in request.groups),
-            use_parallel=False,
-            _target=devices.current().name,
-            _unique=True,
         )
-        own_parameters(self).update({**named, **built.scalars.saved, **windows})
+        _mindspore.set_user_parameters(self, list(named))
+        own_parameters(self).update({**named, **new.listed})
         for number, cell in enumerate(built.program.fed):
             self.insert_child_to_cell(f"schedule{number}", cell)
+        if not request.as_stock:
+            _ = view.learning_rate  # It may be held already, and is to show this build.
+
+    def _rebuild(self, request: Request) -> None:
+        earlier = self._built
+        self._assembled.averaging.refuse("a change to the optimizer")
+        self._assembled.counts.before_a_step()
+        new = self._build(request, earlier)
+        with uninterrupted():
+            self._swap_in(request, new)
+            earlier.backend.retire()  # Or a graph compiled for it would train on abandoned state.
 
     def __call__(self, *args: object, **kwargs: object) -> Tensor:
         # In GRAPH_MODE a Cell would compile itself, at a cost quadratic in the gradients' number.
-        return call_eagerly(self, *args, **kwargs)
+        if self._assembled.is_one_call and not (self._lock or self._hooks):
+            return call_eagerly(self, *args, **kwargs)
+        with self._lock or contextlib.nullcontext(), uninterrupted():
+            return call_eagerly(self, *args, **kwargs)
 
-    def construct(self, gradients: Sequence[Tensor | None]) -> Tensor:
-        return self._step(gradients)
+    def construct(
+        self, gradients: Gradients | None = None, grads: Gradients | None = None
+    ) -> Tensor:
+        given = gradients if grads is None else grads  # The stock classes use both names.
+        if self._hooks and given is not None:
+            given = self._through_hooks(given)
+            self._supply_settings()
+        return self._engine_step(given)
+
+    def flush(self) -> Tensor:
+        """Update with the mean of an unfinished window's calls, as at the end of an epoch.
+
+        Returns whether that updated the weights. With no such calls, it does nothing.
+        """
+        scalars = self._built.scalars
+        calls = int(scalars["accumulated_calls"].asnumpy()) if "accumulated_calls" in scalars else 0
+        if not calls:
+            return self._assembled.runner.answers[0]
+        self._assembled.averaging.refuse("flush()")
+        last = max(calls, self._request.options["accumulate"] - 1)
+        with uninterrupted():
+            self._supply_settings()
+            transfer.write(scalars["accumulated_calls"], last)
+            transfer.write(scalars["window_padding"], last + 1 - calls)
+            return self._engine_step((None,) * len(self.parameters))
 
     def scale_loss(self, loss: ms.Tensor) -> ms.Tensor:
         """`loss` times the current loss scale, in float32. Differentiate this."""
         wide = loss if loss.dtype == ms.float32 else ops.cast(loss, ms.float32)
         return wide * self._loss_factor
 
-    @property
-    def backend(self) -> str:
-        """`"fused"` or `"primitive"`: which one runs."""
-        return self._built.backend.name
+    def _lower_rates(self, lowered: Callable[[float], float], factor: float) -> bool:
+        """For `schedules.ReduceOnPlateau`."""
+        with uninterrupted():
+            return Rates(self._built).lower(lowered, factor)
 
-    def __getattr__(self, name: str) -> Any:
-        own = self.__dict__
-        if name in own.get("_windows", ()):
-            windows = [window.refreshed() for window in own["_windows"][name]]
-            return windows[0] if windows[0].entry.key == name else ms.ParameterTuple(windows)
-        if "_built" in own:
-            for values in (self._built.scalars, self._request.defaults):
-                if name in values:
-                    return values[name]
-        if name in _NEEDS:
-            raise AttributeError(f"{name} is kept only with {_NEEDS[name]}")
-        return super().__getattr__(name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        is_built = "_built" in self.__dict__
-        if is_built and (name == "learning_rate" or name in self._built.scalars):
-            if name == "learning_rate" or name in self._declaration.stock.live:
-                value = NON_NEGATIVE.number(name, value)
-            transfer.write(getattr(self, name), memory.to_numpy(value))
-        elif is_built and (name in self._request.defaults or name in OPTIONS):
-            raise AttributeError(
-                f"{name} is fixed once the optimizer is built; pass a schedule, or "
-                "build another optimizer and load this one's state_dict()"
-            )
-        else:
-            super().__setattr__(name, value)
-
-    def get_lr(self) -> ms.Tensor | tuple[ms.Tensor, ...]:
-        """The rate of the next update or, if groups have their own, one for each parameter."""
-        if self.is_group_lr:
-            return self._settings_now("lr")
-        if self._rate_cell is None:
-            return self.learning_rate
-        return self._rate_cell(self.global_step).reshape(())
-
-    def get_weight_decay(self) -> ms.Tensor | tuple[ms.Tensor, ...]:
-        """The decay of the next update or, with groups, one for each parameter."""
-        decays = self._settings_now("weight_decay")
-        return decays if self.is_group else max(decays, key=float)
-
-    @host_only
-    def _settings_now(self, name: str) -> tuple[ms.Tensor, ...]:
-        now = readout.now(self._built)
-        return tuple(
-            ms.Tensor(readout.current_setting(self._built, now, index, name), ms.float32)
-            for index in range(self.param_length)
-        )
-
-    def get_lr_parameter(self, param: Parameter | list[Parameter]) -> ms.Parameter:
-        """The Parameter that holds the rate of `param`'s group; a list gives a list."""
-        if isinstance(param, list):
-            return [self.get_lr_parameter(each) for each in param]
-        for parameter, group in zip(self.parameters, self._request.group_of_each):
-            if parameter is param:
-                if "lr" in group.own and group.rate_name not in self._built.scalars:
-                    raise ValueError(f"the rate of {param.name!r} is its group's own schedule")
-                return self._built.scalars.get(group.rate_name, self.learning_rate)
-        raise ValueError(f"{param!r} is not a parameter of this optimizer")
+    def _meet(self, network: nn.Cell) -> None:
+        """`TrainStep` shows it the network, before it takes `parameters`."""
 
     def add_param_group(self, group: Mapping[str, object]) -> None:
         """Add parameters, to unfreeze layers. Their gradients go last, and they start at `t = 1`.
 
         A training step that was built before holds the old parameters, so build it again.
         """
-        request, earlier = self._request.with_group(group), self._built
-        self._swap_in(request, self._build(request, earlier))
-        earlier.backend.retire()  # Or a graph compiled for it would train on abandoned state.
+        with uninterrupted():
+            self._rebuild(self._request.with_group(group))
+            Rates(self._built).start(self._request.groups[-1])
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
@@ -235,23 +222,15 @@ class Optimizer(nn.Optimizer):
 
         With `shard=True`, every rank must enter it.
         """
-        averages = readout.averaged_weights(self._built)
-        if not averages:
-            raise ValueError(f"{self._declaration.name} keeps no average of the weights; pass ema=")
-        own = {index: transfer.read(self.parameters[index]).copy() for index in averages}
-        with self._assembled.runner.paused():
-            try:
-                for index, average in averages.items():
-                    dtype = memory.DTYPE_NAMES[self.parameters[index].dtype]
-                    transfer.write(self.parameters[index], memory.from_float32(average, dtype))
-                yield
-            finally:
-                for index, weights in own.items():
-                    transfer.write(self.parameters[index], weights)
+        self._assembled.counts.settle()
+        with self._assembled.averaging.swapped():
+            yield
 
     def explain(self) -> str:
         """A table of the groups: rule, backend, size, current rate and decay, state bytes."""
-        title = f"{self._declaration.name} after {self._built.scalars.global_step:,} updates"
+        title = (
+            f"{self._request.declaration.name} after {self._built.scalars.global_step:,} updates"
+        )
         return f"{title}\n{readout.table(self._built, self._request.groups)}"
 
     def state_dict(self, *args: object, **kwargs: object) -> dict[str, ms.Tensor]:
@@ -260,23 +239,106 @@ class Optimizer(nn.Optimizer):
         With `shard=True`, every rank must call it, and each gets the whole.
         """
         if args or kwargs:  # An enclosing Cell is collecting its own.
-            for window in (window for each in self._windows.values() for window in each):
+            for window in self._assembled.windows.values():
                 window.refreshed()
             return super().state_dict(*args, **kwargs)
-        return readout.snapshot(self._built, self._entries)
+        return self._assembled.snapshot()
 
     def load_state_dict(
-        self, state_dict: Mapping[str, object], strict: bool = True
+        self,
+        state_dict: Mapping[str, object],
+        strict: bool = True,
+        *,
+        rename: Mapping[str, str] | Mapping[int, str] | None = None,
     ) -> tuple[list[str], list[str]]:
-        """Load `state_dict()`'s result, or a checkpoint of ours or the stock class: all or nothing.
+        """Load all of a saved state, or nothing. `docs/checkpoints.md` says what may have changed.
 
-        With `strict=False`, missing state keeps its value and surplus state is ignored. Returns
-        the keys of both.
+        Args:
+            state_dict: `state_dict()`'s result, a loaded checkpoint of ours, of MindSpore's or of
+                a toolkit's optimizer, or the `state_dict()` of torch's.
+            strict: With `False`, missing state keeps its value and surplus state is ignored.
+            rename: From the saved names of parameters, or torch's numbers, to today's names.
+
+        Returns:
+            The keys of what is missing, and of what is surplus.
         """
-        loading = self._prepare_loading(state_dict, strict)
-        loading.finish()
-        return loading.missing, loading.unexpected
+        strictness = Strictness.STRICT if strict else Strictness.LENIENT
+        prepared = self._prepare_loading(state_dict, strictness, rename=rename)
+        prepared.finish()
+        return prepared.missing, prepared.unexpected
 
-    def _prepare_loading(self, state: Mapping[str, object], strict: bool) -> checkpoint.Loading:
-        names = dict(self._request.parameters)
-        return checkpoint.prepare(state, self._built.scalars, self._entries, names, strict)
+    def _prepare_loading(
+        self,
+        state: object,
+        strictness: Strictness,
+        network: Collection[str] = (),
+        rename: object = None,
+    ) -> Loading:
+        has_own_step = type(self).construct is not Optimizer.construct
+        return loading.prepare(self._assembled, state, strictness, rename, network, has_own_step)
+
+    def cells_and_names(
+        self, cells: set[nn.Cell] | None = None, name_prefix: str = ""
+    ) -> Iterator[tuple[str, nn.Cell]]:
+        """As of any Cell, but `load_param_into_net` finds a stand-in that loads all or nothing."""
+        load = _mindspore.load_in_progress() if "_assembled" in self.__dict__ else None
+        for name, cell in super().cells_and_names(cells, name_prefix):
+            if cell is self and load is not None:
+                prepare = partial(self._prepare_loading, load.saved, Strictness.MINDSPORE)
+                cell = stock_loader.stand_in(self, self._assembled.listed, load, prepare)
+            yield name, cell
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, ms.Tensor],
+        prefix: str,
+        metadata: object,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        """An enclosing Cell's `load_state_dict` calls this. Its keys are paths."""
+        own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        prepared = self._prepare_loading(own, Strictness.MINDSPORE)
+        prepared.finish()
+        missing += [prefix + key for key in prepared.missing]
+        unexpected += [prefix + key for key in prepared.unexpected]
+        for key, parameter in own_parameters(self).items():
+            if key in own and key not in self._assembled.listed:
+                if own[key].shape == parameter.shape:
+                    parameter.set_data(ms.Tensor(own[key].asnumpy(), parameter.dtype))
+                else:
+                    errors.append(f"{prefix + key} must have shape {parameter.shape}")
+
+    def __reduce_ex__(
+        self, protocol: object
+    ) -> tuple[Callable[..., object], tuple[object, ...], State]:
+        """A copy is built anew, for copies of the parameters, and loads the state."""
+        self._assembled.averaging.refuse("a copy of the optimizer")
+        ours = {*self._assembled.listed, *dict(self._request.parameters)}
+        added = (
+            {key: value for key, value in vars(self).items() if key not in self._started_with},
+            {key: value for key, value in own_parameters(self).items() if key not in ours},
+            dict(self.name_cells()),
+        )
+        state = self._owners(), Packed.of(self._request), self.state_dict(), added
+        return blank, (type(self),), state
+
+    def _owners(self) -> list[nn.Cell]:
+        """Cells without which some of its parameters mean nothing."""
+        return []
+
+    def __setstate__(self, state: State) -> None:
+        owners, packed, saved, (attributes, parameters, cells) = state
+        self.__dict__.update(attributes)
+        self._start(packed.unpacked(self._declared(), owners))
+        own_parameters(self).update(parameters)
+        for name, cell in cells.items():
+            self.insert_child_to_cell(name, cell)
+        self.load_state_dict(saved)
+
+
+def reserved_attributes() -> set[str]:
+    """What no state may be called. It does not grow, or a rule that was valid would be refused."""
+    return {*dir(Optimizer), "backend"} - {"flush"}

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import mindspore as ms
 from mindspore import ops
@@ -23,7 +22,6 @@ class Runner(EagerCell):
             applied=scalars.get("applied"),
             answers=(ms.Tensor(False), ms.Tensor(True)),
             _zero=ms.Tensor(0, ms.int32),  # Kept, or each step would upload one.
-            _refusal=None,
             _on_cpu=devices.current().is_host,
         )
 
@@ -35,8 +33,6 @@ class Runner(EagerCell):
         return ops.depend(self.applied, done) > 0
 
     def __call__(self, gradients: object) -> ms.Tensor:
-        if self._refusal:
-            raise RuntimeError(self._refusal)
         self.evaluate_schedules()
         self.backend(gradients)
         if self.applied is None:
@@ -48,12 +44,3 @@ class Runner(EagerCell):
     def evaluate_schedules(self) -> None:
         for cell, value in self.schedules:
             ops.assign(value, ops.cast(cell(self.step), ms.float32).reshape(()))
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        before = self._refusal
-        self.__dict__["_refusal"] = "a step inside averaged() would be undone when the block ends"
-        try:
-            yield
-        finally:
-            self.__dict__["_refusal"] = before

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 import mindspore as ms
 from mindspore import nn, ops
 
+from ms_optim.engine.batch_norm import StatisticsKeeper, statistics_of
+from ms_optim.engine.interrupts import uninterrupted
 from ms_optim.engine.optimizer import Optimizer
+
+Outputs: TypeAlias = ms.Tensor | tuple[ms.Tensor, ...]
 
 
 class TrainStep(nn.TrainOneStepCell):
-    """Scales the loss, differentiates it and steps. Returns the loss, unscaled.
+    """Scales the loss, differentiates it and steps. Returns what the network does, unscaled.
 
     Use it wherever the optimizer has a `loss_scale`: `ms.Model(TrainStep(network, optimizer))`.
-    Under data parallelism it reduces the gradients as `nn.TrainOneStepCell` does.
+    Under data parallelism it reduces the gradients as `nn.TrainOneStepCell` does. An update that
+    the optimizer skips also leaves batch norm's statistics as they were.
 
     Args:
-        network: A Cell that returns the loss or, with `loss_fn`, the predictions.
+        network: A Cell that returns the loss, a tuple that starts with it or, with `loss_fn`, the
+            predictions.
         optimizer: An optimizer of this library.
         loss_fn: Takes the predictions and the last input.
     """
@@ -25,21 +33,36 @@ class TrainStep(nn.TrainOneStepCell):
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be one of ms_optim's, got {type(optimizer).__name__}")
-        super().__init__(
-            network if loss_fn is None else nn.WithLossCell(network, loss_fn), optimizer
-        )
+        network = network if loss_fn is None else nn.WithLossCell(network, loss_fn)
+        optimizer._meet(network)
+        super().__init__(network, optimizer)
         if optimizer._ranks.count > 1 and not self.reducer_flag:
             raise ValueError(
                 "a sharded optimizer needs the same gradients on every rank, but the parallel mode "
                 f"is {self.parallel_mode!r}; first call ms.set_auto_parallel_context("
                 "parallel_mode=ms.ParallelMode.DATA_PARALLEL, gradients_mean=True)"
             )
+        statistics = statistics_of(network) if "skipped_steps" in optimizer._built.scalars else []
+        self.__dict__["keeper"] = StatisticsKeeper(statistics) if statistics else None
+        self.accumulates = "accumulated_calls" in optimizer._built.scalars
         self.differentiate = ms.value_and_grad(self.losses, None, self.weights, has_aux=True)
 
-    def losses(self, *inputs: object) -> tuple[ms.Tensor, ms.Tensor]:
-        loss = self.network(*inputs)
-        return self.optimizer.scale_loss(loss), loss
+    def __call__(self, *inputs: object, **named: object) -> Outputs:
+        with uninterrupted():
+            return super().__call__(*inputs, **named)
 
-    def construct(self, *inputs: object) -> ms.Tensor:
-        (_, loss), gradients = self.differentiate(*inputs)
-        return ops.depend(loss, self.optimizer(self.grad_reducer(gradients)))
+    def losses(self, *inputs: object) -> tuple[ms.Tensor, Outputs]:
+        outputs = self.network(*inputs)
+        loss = outputs[0] if isinstance(outputs, (tuple, list)) else outputs
+        return self.optimizer.scale_loss(loss), outputs
+
+    def construct(self, *inputs: object) -> Outputs:
+        before = None if self.keeper is None else self.keeper.read()
+        (_, outputs), gradients = self.differentiate(*inputs)
+        done = self.optimizer(self.grad_reducer(gradients))
+        if self.keeper is not None:
+            ends = ops.ones_like(done)
+            if self.accumulates:
+                ends = ops.depend(self.optimizer.accumulated_calls, done) == 0
+            done = self.keeper(before, ops.logical_and(ends, ops.logical_not(done)), ends)
+        return ops.depend(outputs, done)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ms_optim.language.nodes import BLOCK, Node, fold
+from ms_optim.language.nodes import BLOCK, Node, fold, load
 
 Numbers = np.ndarray | float
 
@@ -58,4 +58,10 @@ def apply(found: Node, args: list[Numbers]) -> Numbers:
 
 def evaluate(root: Node, given: Mapping[Node, Numbers]) -> np.ndarray:
     """The value of `root`, with numbers or flat arrays for the nodes in `given`."""
-    return np.asarray(fold(root, dict(given), apply))
+
+    def value(found: Node, args: list[Numbers]) -> Numbers:
+        if found.op == "element":
+            return np.asarray(given[load(found.attr)], np.float64)[np.asarray(args[0], np.int64)]
+        return apply(found, args)
+
+    return np.asarray(fold(root, dict(given), value))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import traceback
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -123,11 +123,15 @@ Average = Callable[[Functions, Symbol, Scope], Symbol]
 
 @dataclass(frozen=True)
 class Rule:
-    """`update(F, p, g, s)` gives the new weight, and `average(F, p, s)` one to evaluate with."""
+    """`update(F, p, g, s)` gives the new weight, and `average(F, p, s)` one to evaluate with.
+
+    `observe(F, new, old, s)` sees the weight in every update, also in one that leaves it alone.
+    """
 
     update: Update
     states: tuple[State, ...] = ()
     average: Average | None = None
+    observe: Callable[[RuleFunctions, Symbol, Symbol, Scope], None] | None = None
 
     def given(self, settings: Settings) -> Rule:
         """Without the state that these settings do not need."""
@@ -137,7 +141,7 @@ class Rule:
             if state.when is None
             or (settings[state.when] if isinstance(state.when, str) else state.when(settings))
         )
-        return Rule(self.update, tuple(kept), self.average)
+        return replace(self, states=tuple(kept))
 
 
 def traced(function: Callable[..., Value], *arguments: object) -> Value:

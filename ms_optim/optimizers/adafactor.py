@@ -5,7 +5,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Annotated
 
-from mindspore import Tensor, ops
+from mindspore import Tensor, nn, ops
 
 from ms_optim.arguments import Beta, NonNegative, Params, Positive, Scheduled, Unpack
 from ms_optim.engine.optimizer import Optimizer
@@ -27,7 +27,7 @@ def _or_one_number(state: State, factored: bool) -> tuple[State, State]:
     )
 
 
-class AdaFactor(Optimizer):
+class AdaFactor(Optimizer, nn.AdaFactor):
     """Adafactor; a drop-in for `mindspore.nn.AdaFactor`.
 
         beta2 = 1 - t ** -decay_rate
@@ -87,7 +87,7 @@ class AdaFactor(Optimizer):
 
     stock = drop_in.Stock(
         exempts_norm_layers=False,
-        derived=(drop_in.StockState("step", "afactor_step", lambda now: now("global_step"), (1,)),),
+        derived=(drop_in.StockState("step", "afactor_step", lambda now: now("updates"), (1,)),),
     )
     states = (
         *_or_one_number(
@@ -120,7 +120,7 @@ class AdaFactor(Optimizer):
 
     @staticmethod
     def rule(F: Functions, p: X, g: X, s: Scope) -> X:
-        lr = s.lr
+        lr, g = s.lr, stacks.squarable(F, g)
         if s.relative_step:
             lr = F.minimum(1e-6 * s.t if s.warmup_init else 1e-2, 1 / F.sqrt(s.t))
         if s.scale_parameter:

@@ -2,6 +2,8 @@
 
 from typing import Annotated
 
+from mindspore import nn
+
 from ms_optim.arguments import Fraction, NonNegative, Params, Positive, Range, Scheduled, Unpack
 from ms_optim.engine.optimizer import Optimizer
 from ms_optim.language import Described, Functions, Scope, Settings, State, X
@@ -13,7 +15,7 @@ _Power = Annotated[Scheduled, Range(high=0, includes_low=False, includes_high=Tr
 _SUM = State("squares", init="accum", attribute="accum", prefix="accum.", compress="nonnegative")
 
 
-class Adagrad(Optimizer):
+class Adagrad(Optimizer, nn.Adagrad):
     """Adagrad; a drop-in for `mindspore.nn.Adagrad`.
 
         g = g + weight_decay * w
@@ -52,7 +54,8 @@ class Adagrad(Optimizer):
     ) -> None:
         super().configure(locals())
 
-    stock = drop_in.Stock()
+    _imports = drop_in.Imports({"sum.": "squares"})
+    stock = drop_in.Stock(adds_decay=True)
     states = (_SUM,)
 
     @staticmethod
@@ -65,7 +68,7 @@ class Adagrad(Optimizer):
         return p - F.where(root == 0, 0, rate * g / root)
 
 
-class ProximalAdagrad(Optimizer):
+class ProximalAdagrad(Optimizer, nn.ProximalAdagrad):
     """Adagrad with L1 and L2 penalties; a drop-in for `mindspore.nn.ProximalAdagrad`.
 
         g = g + weight_decay * w
@@ -82,7 +85,7 @@ class ProximalAdagrad(Optimizer):
         learning_rate: A number, a list or a schedule, as the other numbers may be.
         l1: The L1 penalty, which sets small weights to exactly 0.
         l2: The L2 penalty of the proximal step.
-        use_locking: Must be False.
+        use_locking: Let one thread at a time call the optimizer.
         loss_scale: What the gradients are divided by.
         weight_decay: Joins the gradient. With a flat list, not for names with `beta` or `gamma`.
         **options: See `ms_optim.Optimizer`.
@@ -95,14 +98,14 @@ class ProximalAdagrad(Optimizer):
         learning_rate: NonNegative = 1e-3,
         l1: NonNegative = 0.0,
         l2: NonNegative = 0.0,
-        use_locking: drop_in.NoLocking = False,
+        use_locking: bool = False,
         loss_scale: drop_in.LossScale = 1.0,
         weight_decay: NonNegative = 0.0,
         **options: Unpack[drop_in.Options],
     ) -> None:
         super().configure(locals())
 
-    stock = drop_in.Stock()
+    stock = drop_in.Stock(adds_decay=True, is_lazy=True)
     states = (_SUM,)
 
     @staticmethod
@@ -117,7 +120,7 @@ class ProximalAdagrad(Optimizer):
         return F.where(root == 0, p, moved)
 
 
-class FTRL(Optimizer):
+class FTRL(Optimizer, nn.FTRL):
     """Follow the regularized leader; a drop-in for `mindspore.nn.FTRL`.
 
         g = g + weight_decay * w
@@ -137,7 +140,7 @@ class FTRL(Optimizer):
         lr_power: At most 0. Any but -0.5 makes the step slower.
         l1: The L1 penalty, which sets small weights to exactly 0.
         l2: The L2 penalty.
-        use_locking: Must be False.
+        use_locking: Let one thread at a time call the optimizer.
         loss_scale: What the gradients are divided by.
         weight_decay: Joins the gradient of every parameter that a group does not exempt.
         **options: See `ms_optim.Optimizer`.
@@ -151,13 +154,14 @@ class FTRL(Optimizer):
         lr_power: _Power = -0.5,
         l1: NonNegative = 0.0,
         l2: NonNegative = 0.0,
-        use_locking: drop_in.NoLocking = False,
+        use_locking: bool = False,
         loss_scale: drop_in.LossScale = 1.0,
         weight_decay: NonNegative = 0.0,
         **options: Unpack[drop_in.Options],
     ) -> None:
         super().configure(locals())
 
+    stock = drop_in.Stock(exempts_norm_layers=False, adds_decay=True, is_lazy=True)
     # The weight is solved for from these two, so their rounding would be the weight's.
     states = (
         State(
@@ -183,7 +187,7 @@ class FTRL(Optimizer):
         return F.where(moves, solved, p)
 
 
-class Adadelta(Optimizer):
+class Adadelta(Optimizer, nn.Adadelta):
     """Adadelta; a drop-in for `mindspore.nn.Adadelta`, and the same as `torch.optim.Adadelta`.
 
         g = g + weight_decay * w
@@ -216,7 +220,8 @@ class Adadelta(Optimizer):
     ) -> None:
         super().configure(locals())
 
-    stock = drop_in.Stock()
+    _imports = drop_in.Imports({"square_avg.": "accum", "acc_delta.": "accum_update"})
+    stock = drop_in.Stock(adds_decay=True)
     states = (State("accum", compress="nonnegative"), State("accum_update", compress="nonnegative"))
 
     @staticmethod

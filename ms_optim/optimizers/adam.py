@@ -1,14 +1,17 @@
 """Adam, AdamW and AdamWeightDecay."""
 
+from mindspore import nn
+
 from ms_optim.arguments import Beta, NonNegative, Options, Params, Unpack
 from ms_optim.engine.optimizer import Optimizer
-from ms_optim.language import Functions, Scope, State, X, with_settings
+from ms_optim.language import Functions, Scope, Settings, State, X, with_settings
 from ms_optim.optimizers import drop_in
 from ms_optim.rules.decay import decayed
 from ms_optim.rules.moments import average, corrected_direction, moment_states, update_moments
+from ms_optim.sparse.optimizer import lazy
 
 
-class Adam(Optimizer):
+class Adam(Optimizer, nn.Adam):
     """Adam; a drop-in for `mindspore.nn.Adam`.
 
         g = g + weight_decay * w
@@ -24,13 +27,13 @@ class Adam(Optimizer):
         beta1: The decay of `m`, which is `opt.moment1`.
         beta2: The decay of `v`, which is `opt.moment2`.
         eps: Added to the root of the uncorrected `v`.
-        use_locking: Must be False.
+        use_locking: Let one thread at a time call the optimizer.
         use_nesterov: Step along `beta1 * m + (1 - beta1) * g`.
         weight_decay: The L2 penalty. With a flat list, not for names with `beta` or `gamma`.
         loss_scale: What the gradients are divided by.
         use_amsgrad: Divide by the greatest `v` so far, `opt.vhat` (Reddi et al., 2018).
-        use_lazy: Must be False; `ms_optim.sparse` updates rows.
-        use_offload: Must be False.
+        use_lazy: Update only the rows of a sparse gradient, as `LazyAdam` does.
+        use_offload: Keep the state on the host. Only on CPU, where it lies there anyway.
         eps_after_correction: Add `eps` to the root of the corrected `v`, as torch does.
         decoupled_weight_decay: Shrink the weights by `lr * weight_decay`, and leave `g` alone.
         **options: See `ms_optim.Optimizer`.
@@ -43,26 +46,39 @@ class Adam(Optimizer):
         beta1: Beta = 0.9,
         beta2: Beta = 0.999,
         eps: NonNegative = 1e-8,
-        use_locking: drop_in.NoLocking = False,
+        use_locking: bool = False,
         use_nesterov: bool = False,
         weight_decay: NonNegative = 0.0,
         loss_scale: drop_in.LossScale = 1.0,
         use_amsgrad: bool = False,
         *,
-        use_lazy: drop_in.NoLazy = False,
-        use_offload: drop_in.NoOffload = False,
+        use_lazy: bool = False,
+        use_offload: drop_in.Offload = False,
         eps_after_correction: bool = False,
         decoupled_weight_decay: bool = False,
         **options: Unpack[drop_in.Options],
     ) -> None:
+        if use_lazy is True:
+            object.__setattr__(self, "__class__", lazy(type(self)))
         super().configure(locals())
 
-    stock = drop_in.Stock(derived=(drop_in.beta_power("beta1"), drop_in.beta_power("beta2")))
+    _imports = drop_in.adams_moments("adam", moment1="m", moment2="v", max_exp_avg_sq="vhat")
+    stock = drop_in.Stock(
+        derived=(drop_in.beta_power("beta1"), drop_in.beta_power("beta2")),
+        adds_decay=True,
+        is_lazy="use_lazy",
+    )
     states = (
         *moment_states(("moment1", "moment2")),
         # A maximum would ratchet up on every upward rounding.
         State("vhat", compress="unsafe", when="use_amsgrad"),
     )
+
+    @staticmethod
+    def validate(settings: Settings) -> None:
+        chosen = [name for name in ("use_amsgrad", "use_lazy", "use_offload") if settings[name]]
+        if len(chosen) > 1:
+            raise ValueError(f"{' and '.join(chosen)} cannot both be True, as in mindspore.nn.Adam")
 
     @staticmethod
     def rule(F: Functions, p: X, g: X, s: Scope) -> X:
@@ -108,6 +124,7 @@ class AdamW(Optimizer):
     ) -> None:
         super().configure(locals())
 
+    _imports = drop_in.adams_moments("adam", moment1="m", moment2="v", vhat="vhat")
     states = (
         *moment_states(),
         State(
@@ -125,7 +142,7 @@ class AdamW(Optimizer):
         return Adam.rule(F, p, g, with_settings(s, use_amsgrad=s.amsgrad, use_nesterov=False))
 
 
-class AdamWeightDecay(Optimizer):
+class AdamWeightDecay(Optimizer, nn.AdamWeightDecay):
     """BERT's Adam, which has no bias correction; a drop-in for `mindspore.nn.AdamWeightDecay`.
 
         m = beta1 * m + (1 - beta1) * g
@@ -157,6 +174,7 @@ class AdamWeightDecay(Optimizer):
     ) -> None:
         super().configure(locals())
 
+    _imports = drop_in.adams_moments()
     stock = drop_in.Stock()
     states = moment_states(("moments1", "moments2"), ("adam_m", "adam_v"))
 

@@ -1,5 +1,9 @@
 """AdaMax, NAdam and RAdam."""
 
+from dataclasses import replace
+
+from mindspore import nn
+
 from ms_optim.arguments import Beta, NonNegative, Options, Params, Unpack
 from ms_optim.engine.optimizer import Optimizer
 from ms_optim.language import Functions, Scope, State, X
@@ -8,7 +12,7 @@ from ms_optim.rules.decay import decayed
 from ms_optim.rules.moments import average, moment_states, rectified_direction, update_moments
 
 
-class AdaMax(Optimizer):
+class AdaMax(Optimizer, nn.AdaMax):
     """Adam with a decaying maximum in place of `v`; a drop-in for `mindspore.nn.AdaMax`.
 
         g = g + weight_decay * w
@@ -45,7 +49,8 @@ class AdaMax(Optimizer):
     ) -> None:
         super().configure(locals())
 
-    stock = drop_in.Stock(derived=(drop_in.beta_power("beta1", shape=(1,)),))
+    _imports = drop_in.Imports({"exp_avg.": "m", "exp_inf.": "v"})
+    stock = drop_in.Stock(adds_decay=True, derived=(drop_in.beta_power("beta1", shape=(1,)),))
     states = moment_states(("moment1", "moment2"))
 
     @staticmethod
@@ -94,6 +99,7 @@ class NAdam(Optimizer):
     ) -> None:
         super().configure(locals())
 
+    _imports = replace(drop_in.adams_moments("nadam"), recomputed=("mu_product",))
     states = (*moment_states(), State("mu_product", init=1.0, per="tensor"))
 
     @staticmethod

@@ -8,7 +8,7 @@ from inspect import Parameter
 from numbers import Real
 
 from ms_optim.engine.classes import RESERVED, SUPPLIED, checked_states
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.engine.optimizer import Optimizer, reserved_attributes
 from ms_optim.language.functions import Functions
 from ms_optim.language.rule import Rule, Scope, State, everything
 from ms_optim.language.symbols import Symbol, TraceError, as_number
@@ -54,7 +54,7 @@ def from_rule(
     name = "".join(map(str.title, function.__name__.split("_"))) if name is None else name
     if not isinstance(name, str) or not name.isidentifier():
         raise ValueError(f"name must be an identifier, got {name!r}; pass name=")
-    declared = checked_states(states, dir(Optimizer))
+    declared = checked_states(states, reserved_attributes())
     rate, settings = _arguments(function, [state.name for state in declared])
     known = _checks(settings, declared, {} if bounds is None else bounds)
     signature = _signature(rate, settings)

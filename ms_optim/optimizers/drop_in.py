@@ -1,19 +1,48 @@
 """The arguments and habits that the drop-ins for `mindspore.nn` have in common."""
 
+from abc import ABCMeta
 from typing import Annotated
 
-from ms_optim.settings.checks import only_false
-from ms_optim.settings.declaration import Stock, StockState
+from mindspore import nn
+
+from ms_optim import devices
+from ms_optim.settings.checks import flag
+from ms_optim.settings.declaration import Imports, Stock, StockState
 from ms_optim.settings.options import LossScale
 from ms_optim.settings.options import OptionsButLossScale as Options
 
-NoLocking = Annotated[bool, only_false("a step takes no lock; call it from one thread at a time")]
-NoLazy = Annotated[bool, only_false("use ms_optim.sparse for row updates")]
-NoOffload = Annotated[bool, only_false("state_dtype and shard save device memory instead")]
+__all__ = ["Imports", "LossScale", "Offload", "Options", "Stock", "StockState"]
 
-__all__ = ["LossScale", "NoLazy", "NoLocking", "NoOffload", "Options", "Stock", "StockState"]
+
+def _offload(name: str, value: object) -> bool:
+    if flag(name, value) and not devices.current().is_host:
+        raise ValueError(
+            f"{name}=True is not supported on {devices.current().name}: "
+            "state_dtype and shard save device memory instead"
+        )
+    return bool(value)
+
+
+Offload = Annotated[bool, _offload]
 
 
 def beta_power(name: str, shape: tuple[int, ...] = ()) -> StockState:
     key = f"{name}_power"
-    return StockState(key, key, lambda now: now(name) ** now("global_step"), shape)
+    return StockState(key, key, lambda now: now(name) ** now("updates"), shape)
+
+
+def adams_moments(*families: str, **more: str) -> Imports:
+    """The prefixes of `m` and `v` in torch's, `mindspore.nn.Adam`'s and toolkits' checkpoints."""
+    pairs = [("exp_avg", "exp_avg_sq"), *((f"{each}_m", f"{each}_v") for each in families)]
+    names = {prefix: state for pair in pairs for prefix, state in zip(pair, "mv")}
+    return Imports({f"{prefix}.": state for prefix, state in {**names, **more}.items()})
+
+
+class StandsIn(ABCMeta, type(nn.Cell)):  # type: ignore[misc]
+    """Of a class that takes the name of `_replaces`: `isinstance` answers as it did for that."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return issubclass(type(instance), cls)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return type.__subclasscheck__(vars(cls).get("_replaces", cls), subclass)

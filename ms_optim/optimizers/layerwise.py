@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Annotated
 
+from mindspore import nn
+
+from ms_optim._mindspore import set_lars_of_boost
 from ms_optim.arguments import Beta, NonNegative, Options, Params, Positive, Unpack
 from ms_optim.engine.optimizer import Optimizer
 from ms_optim.language import Described, Functions, Scope, Settings, X, with_settings
@@ -13,10 +16,13 @@ from ms_optim.protocols import Parameter
 from ms_optim.rules.moments import corrected_direction, moment_states, update_moments
 from ms_optim.settings import checks
 from ms_optim.settings.declaration import Declaration, arguments_of
-from ms_optim.state.checkpoint import OPTIMIZER_KEY
+from ms_optim.settings.request import Request
+from ms_optim.state.saved import OPTIMIZER_KEY
+
+STOCK_LARS = nn.LARS  # `install()` replaces that name.
 
 
-class Lamb(Optimizer):
+class Lamb(Optimizer, nn.Lamb):
     """LAMB as NVIDIA's BERT recipe has it, with the arguments and state of `mindspore.nn.Lamb`.
 
         m = beta1 * m + (1 - beta1) * g
@@ -112,7 +118,7 @@ def _scaled_by_layer(inner: Declaration, applies_to: Callable[..., bool]) -> Dec
             **arguments_of(LARS.__init__, {"self", "optimizer", "lars_filter"}),
         },
         rule=replace(inner.rule, update=rule),
-        stock=replace(inner.stock, derived=()),
+        stock=replace(inner.stock, derived=(), adds_decay=False),
         settings_for=settings_for,
     )
 
@@ -124,7 +130,7 @@ def _as_built(optimizer: Optimizer) -> tuple[list[object], Settings]:
         name: request.defaults.get(name, value) for name, value in optimizer.init_args.items()
     }
     arguments["learning_rate"] = request.defaults["lr"]
-    if len(request.groups) == 1 and not optimizer.is_group:
+    if not optimizer.is_group:
         return list(optimizer.parameters), arguments
     groups = [
         {
@@ -137,7 +143,7 @@ def _as_built(optimizer: Optimizer) -> tuple[list[object], Settings]:
     return [*groups, {"order_params": optimizer.parameters}], arguments
 
 
-class LARS(Optimizer):
+class LARS(Optimizer, nn.LARS):
     """Layer-wise rate scaling around another optimizer, with the arguments of `mindspore.nn.LARS`.
 
         trust = coefficient * |w| / (|g| + weight_decay * |w| + epsilon)    (1 if a norm is 0)
@@ -170,7 +176,7 @@ class LARS(Optimizer):
                 "optimizer must be another of ms_optim's, such as ms_optim.Momentum, "
                 f"got {type(optimizer).__module__}.{type(optimizer).__name__}"
             )
-        inner = optimizer._declaration
+        inner = optimizer._request.declaration
         if "weight_decay" not in inner.arguments or {"epsilon", "coefficient"} & set(
             inner.arguments
         ):
@@ -180,10 +186,44 @@ class LARS(Optimizer):
             )
         if not callable(lars_filter):
             raise TypeError(f"lars_filter must be a function of a parameter, got {lars_filter!r}")
-        declaration = replace(_scaled_by_layer(inner, lars_filter), name=type(self).__name__)
-        object.__setattr__(self, "_declaration", declaration)
+        self.__dict__.update(_inner=optimizer, _filter=lars_filter)
         params, arguments = _as_built(optimizer)
         super().configure({**locals(), "options": {**arguments, **options}})
+        self.__dict__["init_args"] = {
+            "epsilon": epsilon,
+            "coefficient": coefficient,
+            "use_clip": use_clip,
+            "lars_filter": lars_filter,
+            **options,
+        }
         state = optimizer.state_dict()
         del state[OPTIMIZER_KEY]
         self.load_state_dict(state, strict=False)
+
+    def _declared(self) -> Declaration:
+        inner = self._inner._request.declaration
+        return replace(_scaled_by_layer(inner, self._filter), name=type(self).__name__)
+
+    def _read_request(self, params: object, given: Settings) -> Request:
+        return replace(super()._read_request(params, given), as_stock=self._inner._as_stock)
+
+    @property
+    def lars_flag(self) -> tuple[bool, ...]:
+        """For each parameter, whether it is scaled."""
+        return tuple(each["is_scaled_by_layer"] for each in self._request.settings_of_each)
+
+    @property
+    def opt(self) -> Optimizer:
+        """The optimizer that it was given. MindSpore's `boost` reads it, to build both again."""
+        set_lars_of_boost(_EitherLARS)
+        return self._inner
+
+
+class _EitherLARS(metaclass=drop_in.StandsIn):
+    """Ours around one of ours, since the stock class has no kernel on CPU or GPU."""
+
+    _replaces = STOCK_LARS
+
+    def __new__(cls, optimizer: nn.Optimizer, **arguments: object) -> nn.Optimizer:
+        lars: Callable[..., nn.Optimizer] = LARS if isinstance(optimizer, Optimizer) else STOCK_LARS
+        return lars(optimizer, **arguments)

@@ -1,10 +1,13 @@
 """LazyAdam."""
 
+from mindspore import nn
+
+from ms_optim.optimizers import drop_in
 from ms_optim.optimizers.adam import Adam
 from ms_optim.sparse.optimizer import RowUpdates
 
 
-class LazyAdam(RowUpdates, Adam):
+class LazyAdam(RowUpdates, Adam, nn.LazyAdam):
     """Adam that updates only the rows that a `sparse.Embedding` looked up.
 
     For each such row, with its repeats summed into `g` and `t` counting the table's updates:
@@ -29,3 +32,8 @@ class LazyAdam(RowUpdates, Adam):
 
     rule = staticmethod(Adam.rule)  # Declared here, so that checkpoints say LazyAdam.
     _rows_share_t = True
+    stock = drop_in.Stock(
+        derived=(drop_in.beta_power("beta1", (1,)), drop_in.beta_power("beta2", (1,))),
+        adds_decay=True,
+        is_lazy=True,
+    )

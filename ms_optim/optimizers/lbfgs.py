@@ -13,7 +13,7 @@ from ms_optim.protocols import Parameter
 from ms_optim.rules.lbfgs import Limits, Memory, minimize
 from ms_optim.settings import checks
 from ms_optim.settings.groups import as_list, refuse_repeats
-from ms_optim.state.checkpoint import StateError, require_match
+from ms_optim.state.saved import StateError, require_match
 
 _NUMBER = checks.NON_NEGATIVE
 _COUNT = checks.integer(at_least=1)

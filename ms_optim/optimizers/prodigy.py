@@ -29,7 +29,7 @@ class Prodigy(Optimizer):
         w = w * (1 - lr * d * weight_decay) - lr * d * m / (sqrt(v) + d * eps)
         d = max(d, d_coef * r / sum(|s|))
 
-    The sums run over all parameters. `opt.d[0]` is the current estimate.
+    The sums run over all parameters whose rate is above 0. `opt.d[0]` is the current estimate.
     Mishchenko and Defazio, "Prodigy: an expeditiously adaptive parameter-free learner" (2024).
 
     Args:
@@ -90,9 +90,10 @@ class Prodigy(Optimizer):
 
         s.p0 = F.where(s.t == 1, p, s.p0)
         weight = d / s.d0  # Dividing both sums by d0 keeps `s` clear of underflow.
-        s.s = beta3 * s.s + weight * (d if s.safeguard_warmup else rate) * g
+        moves = s.lr > 0  # A parameter that stands still says nothing of the distance.
+        s.s = F.where(moves, beta3 * s.s + weight * (d if s.safeguard_warmup else rate) * g, s.s)
         s.d_numerator = beta3 * s.d_numerator + F.total(weight * rate * F.dot(g, s.p0 - p))
-        denominator = F.total(F.sum(abs(s.s)))
+        denominator = F.total(F.where(moves, F.sum(abs(s.s)), 0))
         estimate = F.where(denominator > 0, s.d_coef * s.d_numerator / denominator, 0)
         s.d_max = F.maximum(s.d_max, estimate)
         s.d = F.where(

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Annotated
 
+from mindspore import nn
+
 from ms_optim.arguments import Fraction, NonNegative, Params, Positive, Unpack
 from ms_optim.engine.optimizer import Optimizer
 from ms_optim.language import Described, Functions, Scope, Settings, State, X
@@ -14,7 +16,7 @@ _FIRST_MEAN_SQUARE = {"mindspore": 1.0, "torch": 0.0, "tf1": 1.0, "tf2": 0.0}
 _MEAN_SQUARE = State("mean_square", init="first_mean_square", attribute="ms")
 
 
-class RMSProp(Optimizer):
+class RMSProp(Optimizer, nn.RMSProp):
     """RMSProp; a drop-in for `mindspore.nn.RMSProp`, that also has other libraries' forms.
 
         g = g + weight_decay * w
@@ -39,7 +41,7 @@ class RMSProp(Optimizer):
         decay: The decay of `ms` and `mg`; torch's `alpha` and Keras's `rho`.
         momentum: The decay of `moment`.
         epsilon: Keeps the divisor from zero.
-        use_locking: Must be False.
+        use_locking: Let one thread at a time call the optimizer.
         centered: Divide by the gradient's standard deviation.
         loss_scale: What the gradients are divided by.
         weight_decay: The L2 penalty. With a flat list, not for names with `beta` or `gamma`.
@@ -54,7 +56,7 @@ class RMSProp(Optimizer):
         decay: Fraction = 0.9,
         momentum: NonNegative = 0.0,
         epsilon: Positive = 1e-10,
-        use_locking: drop_in.NoLocking = False,
+        use_locking: bool = False,
         centered: bool = False,
         loss_scale: drop_in.LossScale = 1.0,
         weight_decay: NonNegative = 0.0,
@@ -64,7 +66,11 @@ class RMSProp(Optimizer):
     ) -> None:
         super().configure(locals())
 
-    stock = drop_in.Stock()
+    _imports = drop_in.Imports(
+        {"square_avg.": "mean_square", "momentum_buffer.": "moment", "grad_avg.": "mean_grad"},
+        when=lambda settings: settings["convention"] == "torch",
+    )
+    stock = drop_in.Stock(adds_decay=True)
     states = (
         replace(
             _MEAN_SQUARE, compress="nonnegative", when=lambda settings: not settings["centered"]

@@ -1,5 +1,7 @@
 """SGD, Momentum and ASGD."""
 
+from mindspore import nn
+
 from ms_optim.arguments import NonNegative, Options, Params, Unpack
 from ms_optim.engine.optimizer import Optimizer
 from ms_optim.language import Functions, Scope, Settings, State, X
@@ -8,7 +10,7 @@ from ms_optim.optimizers import drop_in
 _IS_UNSTARTED = drop_in.StockState("stat", "stat.", lambda now: now("updates") == 0)
 
 
-class SGD(Optimizer):
+class SGD(Optimizer, nn.SGD):
     """Stochastic gradient descent; a drop-in for `mindspore.nn.SGD`.
 
         g = g + weight_decay * w
@@ -41,7 +43,8 @@ class SGD(Optimizer):
     ) -> None:
         super().configure(locals())
 
-    stock = drop_in.Stock(live=("momentum",), derived=(_IS_UNSTARTED,))
+    _imports = drop_in.Imports(dict.fromkeys(("momentum_buffer.", "momentum_buf."), "accum"))
+    stock = drop_in.Stock(adds_decay=True, live=("momentum",), derived=(_IS_UNSTARTED,))
     states = (State("accum"),)
 
     @staticmethod
@@ -62,7 +65,7 @@ class SGD(Optimizer):
         )
 
 
-class Momentum(Optimizer):
+class Momentum(Optimizer, nn.Momentum):
     """SGD with momentum; a drop-in for `mindspore.nn.Momentum`.
 
         g = g + weight_decay * w
@@ -93,7 +96,8 @@ class Momentum(Optimizer):
     ) -> None:
         super().configure(locals())
 
-    stock = drop_in.Stock(live=("momentum",))
+    _imports = drop_in.Imports(dict.fromkeys(("momentum_buffer.", "momentum_buf."), "moments"))
+    stock = drop_in.Stock(adds_decay=True, live=("momentum",))
     states: tuple[State, ...] = (State("moments"),)
 
     @staticmethod
@@ -103,7 +107,7 @@ class Momentum(Optimizer):
         return p - s.lr * (g + s.momentum * s.moments if s.use_nesterov else s.moments)
 
 
-class ASGD(Optimizer):
+class ASGD(Optimizer, nn.ASGD):
     """Averaged SGD; a drop-in for `mindspore.nn.ASGD`. `averaged()` evaluates with `ax`.
 
         w = w * (1 - lambd * eta) - eta * (g + weight_decay * w)      (eta starts at lr)
@@ -135,7 +139,8 @@ class ASGD(Optimizer):
     ) -> None:
         super().configure(locals())
 
-    stock = drop_in.Stock()
+    _imports = drop_in.Imports({"ax.": "ax", "eta.": "eta", "mu.": "mu"}, recomputed=("eta", "mu"))
+    stock = drop_in.Stock(adds_decay=True)
     states = (
         State("ax", prefix="ax_.", compress="never"),
         State("eta", per="tensor", prefix="eta_", dtype="float32"),

@@ -76,6 +76,7 @@ class Shampoo(Optimizer):
 
     @staticmethod
     def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+        g = stacks.squarable(F, g)
         added, direction = F.where(s.beta2 == 1, 1, 1 - s.beta2), g
         if s.graft in ("rmsprop", "adagrad"):
             s.v = s.v + g * g if s.graft == "adagrad" else s.beta2 * s.v + added * g * g

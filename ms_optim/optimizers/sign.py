@@ -2,6 +2,8 @@
 
 from typing import Annotated
 
+from mindspore import nn
+
 from ms_optim.arguments import Beta, NonNegative, Options, Params, Range, Unpack
 from ms_optim.engine.optimizer import Optimizer
 from ms_optim.language import Functions, Scope, State, X
@@ -20,8 +22,9 @@ def _rising_pair(first: Range, second: Range) -> checks.Check:
     return check
 
 
-_ETAS = _rising_pair(Range(0, 1, includes_low=False), Range(1, includes_low=False))
-_STEP_SIZES = _rising_pair(checks.NON_NEGATIVE, Range(0, includes_high=True))
+ETAS = Range(0, 1, includes_low=False), Range(1, includes_low=False)
+STEP_SIZES = checks.NON_NEGATIVE, Range(0, includes_high=True)
+_ETAS, _STEP_SIZES = _rising_pair(*ETAS), _rising_pair(*STEP_SIZES)
 
 
 class Lion(Optimizer):
@@ -53,6 +56,7 @@ class Lion(Optimizer):
     ) -> None:
         super().configure(locals())
 
+    _imports = drop_in.Imports({"lion_m.": "exp_avg"})
     states = (State("exp_avg"),)
 
     @staticmethod
@@ -62,7 +66,7 @@ class Lion(Optimizer):
         return p * (1 - s.lr * s.weight_decay) - s.lr * direction
 
 
-class Rprop(Optimizer):
+class Rprop(Optimizer, nn.Rprop):
     """Resilient backpropagation, for full batches; a drop-in for `mindspore.nn.Rprop`.
 
         g = g + weight_decay * w
@@ -94,7 +98,7 @@ class Rprop(Optimizer):
     ) -> None:
         super().configure(locals())
 
-    stock = drop_in.Stock()
+    stock = drop_in.Stock(adds_decay=True)
     # Rounding would lose the sign of a small gradient, and the smallest step sizes.
     states = (State("prev", compress="unsafe"), State("step_size", compress="unsafe"))
 

@@ -71,6 +71,7 @@ class SOAP(Optimizer):
         if not s.axes:
             return AdamW.rule(F, p, g, with_settings(s, amsgrad=False))
         # The first gradient only starts the statistics: the bases are still zeros, and so is `m`.
+        g = stacks.squarable(F, g)
         t, names = s.t, side_names(s.axes, "basis")
         due, sides = (
             (t > 2) & ((t - 2) % s.precondition_frequency == 0),
@@ -117,12 +118,18 @@ def _renewed(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One step of the power iteration. `v` follows the order of the eigenvalues, and `m` turns."""
     if due.sum() > 0:
-        image = stacks.product(statistics, basis)
+        image = stacks.product(_tamed(statistics), basis)
         order = _sort(stacks.mean_along(basis * image, 1)[:, 0])[1]
         new = _qr(_reordered(image, order, 2))[0]
         m = stacks.times_along(stacks.times_transpose_along(m, basis, axis), new, axis)
         return stacks.chosen(due, new, basis), m, _reordered(v, order, axis)
     return basis, m, v
+
+
+def _tamed(statistics: Tensor) -> Tensor:
+    """QR squares them once more. Their scale does not matter, so large ones are made smaller."""
+    is_large = ops.cast(statistics.max((1, 2)) > 2.0**50, statistics.dtype)
+    return stacks.each_scaled(statistics, 1 - is_large + is_large * 2.0**-60)
 
 
 def _reordered(x: Tensor, order: Tensor, axis: int) -> Tensor:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from mindspore import Tensor
 
 from ms_optim.language import Functions, X, nodes
-from ms_optim.language.rule import Average, Rule, Scope, Settings, State, for_a_trial
+from ms_optim.language.rule import Rule, Scope, Settings, State, for_a_trial
 from ms_optim.language.symbols import as_number
 from ms_optim.rules.decay import effective_gradient, is_multiple_of, without_decoupled_decay
 from ms_optim.rules.stacks import for_each_row
@@ -23,15 +22,18 @@ def modified(rule: Rule, settings: Settings) -> Rule:
     if settings["maximize"]:
         rule = _maximizing(rule)
     if settings["lookahead"] is not None:  # A rule with no average gets the slow weights.
-        slow = _copy_and_count("slow_weights", "slow_weights.", "lookahead_updates")
-        rule = _followed_by(rule, _lookahead, slow, rule.average)
-    if settings["swa_start"] is not None:
-        rule = _followed_by(
-            rule, _equal_average, _copy_and_count("swa_weights", "swa.", "swa_count")
+        inner, own_average = rule.update, rule.average
+        rule = _with_copy(rule, "slow_weights", "slow_weights.", "lookahead_updates")
+        rule = replace(
+            rule,
+            update=lambda F, p, g, s: _lookahead(F, inner(F, p, g, s), p, s),
+            average=own_average or rule.average,
         )
+    if settings["swa_start"] is not None:
+        rule = replace(_with_copy(rule, "swa_weights", "swa.", "swa_count"), observe=_equal_average)
     if settings["ema"] is not None:
-        moving = _copy_and_count("ema_weights", "ema.", "ema_updates")
-        rule = _followed_by(rule, _moving_average, moving)
+        rule = _with_copy(rule, "ema_weights", "ema.", "ema_updates")
+        rule = replace(rule, observe=_moving_average)
     return rule
 
 
@@ -39,7 +41,7 @@ def _maximizing(rule: Rule) -> Rule:
     return replace(rule, update=lambda F, p, g, s: rule.update(F, p, -g, s))
 
 
-def _without_row_means(stack: Tensor) -> Tensor:
+def without_row_means(stack: Tensor) -> Tensor:
     return stack - for_each_row(stack, stack.mean(tuple(range(2, stack.ndim))))
 
 
@@ -54,7 +56,7 @@ def _centralized(rule: Rule) -> Rule:
         trial = for_a_trial(s)
         weight = rule.update(Functions(None, nodes.TRUE, False), p, g, trial)
         whole = effective_gradient(weight, p, g, trial)
-        centered = F.matrix(_without_row_means, whole)
+        centered = F.matrix(without_row_means, whole)
         return rule.update(F, p, centered if whole is g else centered - s.weight_decay * p, s)
 
     return replace(rule, update=update)
@@ -87,24 +89,15 @@ def _cautious(rule: Rule) -> Rule:
     return replace(rule, update=update)
 
 
-def _copy_and_count(copy: str, prefix: str, count: str) -> tuple[State, State]:
-    return State(copy, prefix=prefix, compress="never"), State(count, per="tensor", dtype="int32")
-
-
-def _followed_by(
-    rule: Rule,
-    after: Callable[[Functions, X, X, Scope], X],
-    states: tuple[State, State],
-    average: Average | None = None,
-) -> Rule:
-    """`after` takes the new weight and the old. By default its copy is the average."""
-    copy, count = (state.name for state in states)
+def _with_copy(rule: Rule, copy: str, prefix: str, count: str) -> Rule:
+    """With a copy of the weights, which is the average once its count is above 0."""
     if shared := {state.name for state in rule.states} & {copy, count}:
         raise ValueError(f"the rule's state {min(shared)!r} has the name of a modifier's")
-    return Rule(
-        lambda F, p, g, s: after(F, rule.update(F, p, g, s), p, s),
-        rule.states + states,
-        average or (lambda F, p, s: F.where(getattr(s, count) > 0, getattr(s, copy), p)),
+    states = State(copy, prefix=prefix, compress="never"), State(count, per="tensor", dtype="int32")
+    return replace(
+        rule,
+        states=rule.states + states,
+        average=lambda F, p, s: F.where(getattr(s, count) > 0, getattr(s, copy), p),
     )
 
 
@@ -119,19 +112,17 @@ def _lookahead(F: Functions, p: X, previous: X, s: Scope) -> X:
     return F.where(meets, met, p)
 
 
-def _equal_average(F: Functions, p: X, previous: X, s: Scope) -> X:
+def _equal_average(F: Functions, p: X, previous: X, s: Scope) -> None:
     """Stochastic weight averaging (Izmailov et al., 2018)."""
-    old, count = s.swa_weights, s.swa_count
-    counts = (s.t > s.swa_start) & ((s.t - s.swa_start) % s.swa_every == 0)
+    old, count, since = s.swa_weights, s.swa_count, s.global_step + 1 - s.swa_start
+    counts = (since > 0) & (since % s.swa_every == 0)
     mean = F.where(count == 0, p, old + 1 / (count + 1) * (p - old))
     s.swa_weights, s.swa_count = F.where(counts, mean, old), F.where(counts, count + 1, count)
-    return p
 
 
-def _moving_average(F: Functions, p: X, previous: X, s: Scope) -> X:
+def _moving_average(F: Functions, p: X, previous: X, s: Scope) -> None:
     s.ema_updates = count = s.ema_updates + 1
     decay = F.minimum(s.ema, (1 + count) / (10 + count)) if s.ema_warmup else s.ema
     # Starting at the first update, not at construction, picks up weights loaded in between.
     old = F.where(count == 1, previous if s.ema_start == "weights" else 0, s.ema_weights)
     s.ema_weights = old + (1 - decay) * (p - old)
-    return p

@@ -13,6 +13,7 @@ from mindspore import Tensor, ops
 from mindspore.ops.operations.linalg_ops import Eigh
 
 from ms_optim import devices
+from ms_optim.language import Functions, X
 from ms_optim.language.nodes import Shape
 
 product = ops.BatchMatMul()
@@ -20,6 +21,11 @@ first_transposed = ops.BatchMatMul(transpose_a=True)
 second_transposed = ops.BatchMatMul(transpose_b=True)
 _add_to_rows, _concat, _gather = ops.BiasAdd(), ops.Concat(0), ops.Gather()
 _eigh, _map, _stack, _unstack = Eigh(), ops.Map(), ops.Stack(), ops.Unstack()
+
+
+def squarable(F: Functions, g: X) -> X:
+    """A finite gradient, limited so that sums of its squares stay finite in float32."""
+    return F.where(F.isfinite(g), F.clip(g, -(2.0**50), 2.0**50), g)
 
 
 def is_matrix(shape: Shape) -> bool:

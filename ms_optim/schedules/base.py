@@ -49,8 +49,11 @@ class Schedule:
         steps = np.asarray(step, dtype=np.float64)
         if not np.all(steps >= 0):
             raise ValueError(f"a step must be 0 or more, got {step!r}")
-        values = np.broadcast_to(host.evaluate(self._traced, {_STEP.node: steps}), steps.shape)
+        values = np.broadcast_to(self._at(steps), steps.shape)
         return values.astype(np.float64) if steps.ndim else float(values)
+
+    def _at(self, steps: np.ndarray) -> np.ndarray:
+        return host.evaluate(self._traced, {_STEP.node: steps})
 
     def __repr__(self) -> str:
         return self._description
@@ -77,7 +80,15 @@ class Named(Schedule):
         return self._remake, ()
 
 
-def from_values(values: Sequence[float]) -> Schedule:
-    """One value per step; the last one holds."""
-    table = tuple(values)
-    return Schedule(lambda F, step: F.lookup(table, step), f"list of {len(table)} values")
+class Listed(Schedule):
+    """One value for each step; the last one holds. It is traced late, since it may be long."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values, self._description = values, f"list of {len(values)} values"
+        self._formula = lambda F, step: F.lookup(values.tolist(), step)
+
+    def _at(self, steps: np.ndarray) -> np.ndarray:
+        return self.values[np.minimum(steps, len(self.values) - 1).astype(np.int64)]
+
+    def __reduce__(self) -> tuple[type[Listed], tuple[np.ndarray]]:
+        return Listed, (self.values,)

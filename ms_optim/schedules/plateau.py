@@ -14,6 +14,7 @@ from mindspore.communication import GlobalComm, get_group_size
 
 from ms_optim.schedules.arguments import choice, count, number
 
+_ROUNDING = 1e-6  # Rates are float32.
 _LOSSES = ("loss", "eval_loss")
 _STATE = ("best", "epochs_without_gain", "cooldown_left")
 
@@ -33,7 +34,7 @@ class ReduceOnPlateau(ms.train.Callback):
         threshold: The least gain that counts.
         threshold_mode: `"rel"` if that is a share of the best value, `"abs"` if a difference.
         cooldown: The epochs after a reduction that are not counted.
-        min_lr: The rate that no reduction takes `optimizer.learning_rate` below.
+        min_lr: The rate that no reduction takes a group below.
         optimizer: By default, the one that the `Model` trains with.
     """
 
@@ -80,14 +81,13 @@ class ReduceOnPlateau(ms.train.Callback):
             self.epochs_without_gain += 1
         if self.cooldown_left > 0:
             self.cooldown_left, self.epochs_without_gain = self.cooldown_left - 1, 0
-        parameter = self._optimizer.learning_rate
-        rate = float(parameter.asnumpy())
-        # A schedule may be passing through its least value, so the reduction stays due.
-        if self.epochs_without_gain <= self._patience or rate <= np.float32(self._min_lr):
+        if self.epochs_without_gain <= self._patience:
             return False
-        ops.assign(parameter, ms.Tensor(max(rate * self._factor, self._min_lr), ms.float32))
-        self.cooldown_left, self.epochs_without_gain = self._cooldown, 0
-        return True
+        lowered = _lower(self._optimizer, self._factor, self._min_lr)
+        # A schedule may be passing through its least value, so there the reduction stays due.
+        if lowered or not self._optimizer.dynamic_lr:
+            self.cooldown_left, self.epochs_without_gain = self._cooldown, 0
+        return lowered
 
     def _is_gain(self, value: float) -> bool:
         is_share = self._is_relative and math.isfinite(self.best)
@@ -143,12 +143,26 @@ class ReduceOnPlateau(ms.train.Callback):
 
 def _adjustable(optimizer: nn.Optimizer) -> nn.Optimizer:
     rate = getattr(optimizer, "learning_rate", None)
-    if not isinstance(rate, ms.Parameter) or rate.shape != ():
+    is_one_number = isinstance(rate, ms.Parameter) and rate.shape == ()
+    if not (is_one_number or hasattr(optimizer, "_lower_rates")):
         raise TypeError(
             f"{type(optimizer).__name__} has no single learning_rate to lower; "
             "the optimizers of ms_optim have one, with groups and schedules too"
         )
     return optimizer
+
+
+def _lower(optimizer: nn.Optimizer, factor: float, least: float) -> bool:
+    if hasattr(optimizer, "_lower_rates"):
+        return optimizer._lower_rates(lambda rate: _lowered(rate, factor, least), factor)
+    rate = float(optimizer.learning_rate.asnumpy())
+    lowered = _lowered(rate, factor, least)
+    ops.assign(optimizer.learning_rate, ms.Tensor(lowered, ms.float32))
+    return lowered < rate
+
+
+def _lowered(rate: float, factor: float, least: float) -> float:
+    return rate if rate <= least * (1 + _ROUNDING) else max(rate * factor, least)
 
 
 def _mean_over_processes(value: float) -> float:

@@ -20,16 +20,15 @@ from mindspore import nn
 from ms_optim.language.rule import nearest as nearest
 from ms_optim.protocols import Cell, Tensor
 from ms_optim.schedules import arguments
-from ms_optim.schedules.base import Schedule, from_values
+from ms_optim.schedules.base import Listed, Schedule
 
 _Choice = TypeVar("_Choice")
 Check = Callable[[str, object], object]
 Scheduled = float | Schedule | Iterable[float] | Tensor | Cell  # A number, or one for each step.
-FLOAT_DTYPES: dict[object, str] = {
-    ms.float32: "float32",
-    ms.float16: "float16",
-    ms.bfloat16: "bfloat16",
-}
+
+
+class WrongKindError(TypeError, ValueError):
+    """The stock classes raise one of these where this library's raised the other."""
 
 
 def is_numeric(value: object) -> bool:
@@ -54,7 +53,8 @@ class Range:
 
     def __call__(self, name: str, value: object) -> object:
         if isinstance(value, (ms.Tensor, np.ndarray)):
-            value = (value.asnumpy() if isinstance(value, ms.Tensor) else value).tolist()
+            array = value.asnumpy() if isinstance(value, ms.Tensor) else value
+            value = array if array.ndim == 1 and not self.fixed else array.tolist()
         if self.fixed or isinstance(value, (Real, str, bytes, dict)) or value is None:
             return self.number(name, value)
         if isinstance(value, Schedule):
@@ -64,28 +64,53 @@ class Range:
             return value
         if not isinstance(value, Iterable):
             raise TypeError(f"{name} must be a number, a list or a schedule, got {value!r}")
-        values = [self.number(f"{name}[{step}]", each) for step, each in enumerate(value)]
-        if not values:
+        listed = value if isinstance(value, (np.ndarray, Sequence)) else list(value)
+        if not len(listed):
             raise ValueError(f"{name} must hold at least one value, got {value!r}")
-        return from_values(values)
+        values = self._all(name, listed)
+        _refuse_another_librarys_pair(name, listed)
+        return Listed(values)
+
+    def _all(self, name: str, listed: np.ndarray | Sequence[object]) -> np.ndarray:
+        """Lists have millions of values, so they are checked one by one only to name a fault."""
+        kinds = {listed.dtype.type} if isinstance(listed, np.ndarray) else set(map(type, listed))
+        if all(issubclass(kind, Real) and kind is not bool for kind in kinds):
+            values = np.array(listed, np.float64)
+            if self._holds(values.min()) and self._holds(values.max()):
+                return values
+        return np.array([self.number(f"{name}[{step}]", each) for step, each in enumerate(listed)])
+
+    def _holds(self, number: float) -> bool:
+        above = number >= self.low if self.includes_low else number > self.low
+        return above and (number <= self.high if self.includes_high else number < self.high)
 
     def number(self, name: str, value: object) -> float:
         if isinstance(value, ms.Tensor) and value.size == 1:
             value = value.asnumpy().item()
         if isinstance(value, bool) or not isinstance(value, Real):
             raise TypeError(f"{name} must be a number, got {value!r}")
-        number = float(value)
-        above = number >= self.low if self.includes_low else number > self.low
-        below = number <= self.high if self.includes_high else number < self.high
-        if not (above and below):
+        if not self._holds(float(value)):
             raise ValueError(f"{name} must be in {self}, got {value!r}")
-        return number
+        return float(value)
 
     def __str__(self) -> str:
         return (
             f"{'[' if self.includes_low else '('}{self.low:g}, "
             f"{self.high:g}{']' if self.includes_high else ')'}"
         )
+
+
+def _refuse_another_librarys_pair(name: str, listed: np.ndarray | Sequence[object]) -> None:
+    """`betas` and AdaFactor's `eps` would pass for schedules of two or three steps."""
+    setting, is_tuple = name.split()[0], isinstance(listed, tuple)
+    if setting not in ("learning_rate", "lr") and len(listed) in (2, 2 + is_tuple):
+        first, *_, last = np.array(listed, np.float64)
+        looks_like_betas = setting in ("beta1", "momentum") and first < last and last >= 0.95
+        if looks_like_betas or (is_tuple and len(listed) == 2):
+            raise WrongKindError(
+                f"{name} must be one number, or a list with a value for each step, got {listed!r}; "
+                "for betas, pass beta1 and beta2, or use ms_optim.torch_style"
+            )
 
 
 FINITE = Range(includes_low=False)
@@ -108,15 +133,6 @@ def like(default: object, number: Range = FINITE) -> Check:
     if isinstance(default, (bool, str)):
         return flag if isinstance(default, bool) else text
     return optional(number) if default is None else number
-
-
-def only_false(reason: str) -> Check:
-    def check(name: str, value: object) -> bool:
-        if flag(name, value):
-            raise ValueError(f"{name}=True is not supported: {reason}")
-        return False
-
-    return check
 
 
 def integer(at_least: int, at_most: float = math.inf) -> Callable[[str, object], int]:

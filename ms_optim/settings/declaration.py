@@ -34,13 +34,14 @@ class Argument:
 class StockState:
     """State that the stock class keeps and that follows from ours: it is saved, and never loaded.
 
-    `value(now)` can ask `now(name)` for a setting, for "global_step" or for "updates" so far.
+    `value(now)` can ask `now(name)` for a setting, or for the "updates" so far.
     """
 
     attribute: str
     key: str
     value: Callable[[Callable[[str], float]], float]
     shape: Shape | None = None  # With None, there is one like each parameter; `key` is a prefix.
+    dtype: str = "float32"
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,17 @@ class Stock:
     exempts_norm_layers: bool = True  # From decay, in a flat list: names with "beta" or "gamma".
     live: tuple[str, ...] = ()  # Settings that, like the rate, are Parameters to assign to.
     derived: tuple[StockState, ...] = ()
+    adds_decay: bool = False  # To the gradient, through the hook `decay_weight`.
+    is_lazy: bool | str = False  # It updates only a RowTensor's rows; or the flag that says so.
+
+
+@dataclass(frozen=True)
+class Imports:
+    """How other libraries' checkpoints hold an optimizer's state."""
+
+    prefixes: Mapping[str, str] = field(default_factory=dict)  # Theirs, and the state that it is.
+    recomputed: tuple[str, ...] = ()  # Numbers that some leave out, and that follow from `t`.
+    when: Callable[[Settings], bool] | None = None  # Only so does their state mean the same.
 
 
 def _no_overrides(settings: Settings, parameter: Described) -> Settings:
@@ -64,6 +76,7 @@ class Declaration:
     stock: Stock = Stock(exempts_norm_layers=False)
     settings_for: Callable[[Settings, Described], Settings] = _no_overrides
     validate: Callable[[Settings], None] | None = None
+    imports: Imports = field(default_factory=Imports)
 
 
 def check_of(annotation: object) -> Check | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,19 +11,25 @@ from typing import Any
 import mindspore as ms
 
 from ms_optim import schedules
+from ms_optim.devices import FLOAT_DTYPES
 from ms_optim.language.rule import Described, Settings
 from ms_optim.protocols import Cell, Parameter
+from ms_optim.schedules.base import Listed
 from ms_optim.settings import checks
-from ms_optim.settings.checks import FLOAT_DTYPES
 from ms_optim.settings.declaration import REQUIRED, Declaration, declaration_of, defaults_of
 from ms_optim.settings.options import MODIFIERS, OPTIONS, validate_modifiers
 
 LR_SCALE = checks.Range(0, fixed=True)
 _STRUCTURE = ("params", "rule", "lr_scale")  # The keys of a group that no rule sees.
+_WHOLE_NUMBERS = (ms.bool_, ms.int8, ms.uint8, ms.int16, ms.int32, ms.int64)
 
 
-class UnknownKeyError(KeyError, ValueError):
-    """A KeyError, as in `mindspore.nn`, that is also the ValueError which other bad input gives."""
+class RepeatedError(ValueError, RuntimeError):
+    """A parameter in two groups is a RuntimeError in `mindspore.nn`."""
+
+
+class UnknownKeyError(KeyError, ValueError, TypeError):
+    """A KeyError, as in `mindspore.nn`, that is also the error which other bad input gives."""
 
     def __str__(self) -> str:
         return str(self.args[0])
@@ -37,14 +44,11 @@ class Group:
     own: frozenset[str] = frozenset()  # The settings that are not the optimizer's.
     explicit: bool = True  # False for the one group of a flat list.
     rule_class: type | None = None  # If the group has a rule of its own.
+    is_relative: bool = False  # Its own rate is a multiple of the optimizer's.
 
     def __post_init__(self) -> None:
         if self.declaration.validate:
             self.declaration.validate(self.settings)
-
-    @property
-    def rate_name(self) -> str:
-        return f"learning_rate_group_{self.number}"
 
     def overrides_for(self, parameter: Described) -> Settings:
         overrides: dict[str, object] = {}
@@ -66,7 +70,7 @@ def default_settings(declaration: Declaration, given: Settings) -> Settings:
         if key not in known or name == "lr":
             names = {*known, *OPTIONS, "learning_rate"} - {"lr"}
             hint = "did you mean 'learning_rate'?" if name == "lr" else checks.nearest(name, names)
-            raise TypeError(f"unknown argument {name!r}; {hint}")
+            raise UnknownKeyError(f"unknown argument {name!r}; {hint}")
         settings[key] = known[key].check(name, value)
     for key in known:
         if key not in settings:
@@ -131,7 +135,7 @@ def read_group(entry: object, number: int, declaration: Declaration, defaults: S
         own["lr"] = own.pop("learning_rate")
     other = given.get("rule")
     if other is not None and declaration_of(f"{where}: 'rule'", other) != declaration:
-        declaration = replace(other._declaration, name=other.__name__)
+        declaration = declaration_for_group(other)
         for name, default in defaults_of(other).items():
             if name != "learning_rate" and default is not REQUIRED:
                 own.setdefault(name, default)
@@ -152,9 +156,16 @@ def read_group(entry: object, number: int, declaration: Declaration, defaults: S
         raise UnknownKeyError(f"{where} needs {', '.join(missing)} for {declaration.name}")
     validate_modifiers(settings, own)
     scale = LR_SCALE.number(f"lr_scale of {where}", given.get("lr_scale", 1))
+    is_relative = "lr" not in own
     if scale != 1:
         own["lr"] = settings["lr"] = _scaled(settings["lr"], scale)
-    return Group(number, given["params"], declaration, settings, frozenset(own), rule_class=other)
+    return Group(
+        number, given["params"], declaration, settings, frozenset(own), True, other, is_relative
+    )
+
+
+def declaration_for_group(rule: type) -> Declaration:
+    return replace(declaration_of("rule", rule), name=rule.__name__)
 
 
 def refuse_repeats(parameters: Sequence[Parameter]) -> None:
@@ -163,9 +174,9 @@ def refuse_repeats(parameters: Sequence[Parameter]) -> None:
         if parameter.name not in seen:
             seen[parameter.name] = parameter
         elif seen[parameter.name] is parameter:
-            raise ValueError(f"parameter {parameter.name!r} is listed twice")
+            raise RepeatedError(f"parameter {parameter.name!r} is listed twice")
         else:
-            raise ValueError(
+            raise RepeatedError(
                 f"two parameters are named {parameter.name!r}; state is kept by name, "
                 "so each needs its own"
             )
@@ -181,6 +192,8 @@ class _ScaledCell(ms.nn.Cell):
 
 
 def _scaled(rate: float | schedules.Schedule | Cell, scale: float) -> object:
+    if isinstance(rate, Listed):
+        return Listed(rate.values * scale)
     if isinstance(rate, schedules.Schedule):
         return schedules.scale(rate, scale)
     return rate * scale if isinstance(rate, float) else _ScaledCell(rate, scale)
@@ -188,7 +201,9 @@ def _scaled(rate: float | schedules.Schedule | Cell, scale: float) -> object:
 
 def as_list(name: str, value: object) -> list[Any]:
     if isinstance(value, (ms.Tensor, Mapping, str)) or not isinstance(value, Iterable):
-        raise TypeError(f"{name} must be a list, such as net.trainable_params(), got {value!r}")
+        raise checks.WrongKindError(
+            f"{name} must be a list, such as net.trainable_params(), got {value!r}"
+        )
     return list(value)
 
 
@@ -199,7 +214,12 @@ def _parameters(name: str, listed: list[Parameter]) -> list[Parameter]:
                 f"{name} must hold Parameters, got {type(parameter).__name__} "
                 f"at position {position}"
             )
-        if parameter.dtype not in FLOAT_DTYPES:
+        if parameter.dtype in _WHOLE_NUMBERS:
+            warnings.warn(
+                f"parameter {parameter.name!r} is {parameter.dtype}, so no step will change it",
+                stacklevel=2,
+            )
+        elif parameter.dtype not in FLOAT_DTYPES:
             raise TypeError(
                 f"parameter {parameter.name!r} must be float32, float16 or bfloat16, "
                 f"got {parameter.dtype}"

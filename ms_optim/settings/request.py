@@ -10,14 +10,27 @@ import mindspore as ms
 import numpy as np
 from mindspore import nn
 
-from ms_optim.compiler.spec import Fed, Live, Number, Spec, TensorSpec, Variant
+from ms_optim.compiler.rates import RATE, of_group
+from ms_optim.compiler.spec import (
+    Fed,
+    Live,
+    LiveList,
+    Number,
+    Row,
+    Spec,
+    TensorSpec,
+    Variant,
+    first_value,
+)
+from ms_optim.devices import FLOAT_DTYPES
 from ms_optim.language.rule import Settings, State
 from ms_optim.protocols import Cell, Parameter
-from ms_optim.schedules.base import Schedule
-from ms_optim.settings.checks import FLOAT_DTYPES, is_numeric
+from ms_optim.schedules.base import Listed, Schedule
+from ms_optim.settings.checks import is_numeric
 from ms_optim.settings.declaration import Declaration
 from ms_optim.settings.groups import (
     Group,
+    as_list,
     default_settings,
     read_group,
     read_groups,
@@ -28,6 +41,16 @@ from ms_optim.settings.options import OPTIONS, read_options
 SMALLEST_COMPRESSED = 4096  # Elements. Smaller tensors save little, and are often the touchy ones.
 
 
+class _AsMet:
+    """A parameter under the name that it had, so that a new one changes none of its settings."""
+
+    def __init__(self, name: str, parameter: Parameter) -> None:
+        self.name, self.shape, self._parameter = name, parameter.shape, parameter
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._parameter, name)
+
+
 @dataclass(frozen=True)
 class Request:
     declaration: Declaration
@@ -36,6 +59,10 @@ class Request:
     groups: tuple[Group, ...] = ()
     # By the name that each had when the optimizer met it; a Cell that adopts one may rename it.
     parameters: tuple[tuple[str, Parameter], ...] = ()
+    is_ordered: bool = False  # It had "order_params".
+    as_stock: bool = False  # Where a stock meaning and this library's differ, the stock one holds.
+    all_live: bool = False  # Every number of every group is a Parameter to assign to.
+    hooks: frozenset[str] = frozenset()  # What a subclass supplies; see engine/hooks.py.
 
     @functools.cached_property
     def group_of_each(self) -> list[Group]:
@@ -44,11 +71,34 @@ class Request:
         return [groups[id(parameter)] for _, parameter in self.parameters]
 
     @functools.cached_property
-    def settings_of_each(self) -> list[Settings]:
+    def overrides_of_each(self) -> list[Settings]:
         return [
-            {**group.settings, **group.overrides_for(parameter)}
-            for group, (_, parameter) in zip(self.group_of_each, self.parameters)
+            group.overrides_for(each if each.name == name else _AsMet(name, each))
+            for group, (name, each) in zip(self.group_of_each, self.parameters)
         ]
+
+    @functools.cached_property
+    def settings_of_each(self) -> list[Settings]:
+        pairs = zip(self.group_of_each, self.overrides_of_each)
+        return [{**group.settings, **overrides} for group, overrides in pairs]
+
+    def has_own_rate(self, group: Group) -> bool:
+        return self.all_live or "lr" in group.own
+
+    def with_settings(self, changes: Settings, number: int | None = None) -> Request:
+        """With checked `changes` to one group's settings, or to the optimizer's."""
+
+        def changed(group: Group) -> Group:
+            if number is None:
+                taken = {k: changes[k] for k in changes.keys() & group.settings.keys() - group.own}
+                return replace(group, settings={**group.settings, **taken})
+            return replace(
+                group, settings={**group.settings, **changes}, own=group.own | {*changes}
+            )
+
+        groups = (changed(each) if number in (None, each.number) else each for each in self.groups)
+        defaults = {**self.defaults, **changes} if number is None else self.defaults
+        return replace(self, defaults=defaults, groups=tuple(groups))
 
     def with_group(self, given: Mapping[str, object]) -> Request:
         group = read_group(given, self.groups[-1].number + 1, self.declaration, self.defaults)
@@ -68,13 +118,19 @@ class Request:
 def read_request(declaration: Declaration, params: object, given: Settings) -> Request:
     options = read_options(given)
     defaults = default_settings(declaration, {k: v for k, v in given.items() if k not in OPTIONS})
-    return Request(declaration, options, defaults)._with(
-        *read_groups(params, declaration, defaults)
-    )
+    listed = as_list("params", params)
+    is_ordered = any(isinstance(each, Mapping) and "order_params" in each for each in listed)
+    request = Request(declaration, options, defaults, is_ordered=is_ordered)
+    return request._with(*read_groups(listed, declaration, defaults))
 
 
 def value_of_cell(cell: Cell, step: int) -> float:
     return float(cell(ms.Tensor(np.array([step], np.int32))).asnumpy().reshape(()))
+
+
+def first_of(value: float | Schedule | Cell) -> float:
+    """A numeric setting at step 0."""
+    return first_value(_number(value))
 
 
 def first_of_state(state: State, settings: Settings) -> float:
@@ -94,28 +150,49 @@ def _number(value: float | Schedule | Cell) -> Number:
     return value if isinstance(value, (float, Schedule)) else Fed(value, value_of_cell(value, 0))
 
 
-def spec_of(request: Request, ranks: int, takes_vetoes: bool) -> Spec:
-    options, rows = request.options, dict[Hashable, int]()
-    tensors, table = [], list[dict[str, Number]]()
+def _rate(value: float | Schedule | Cell, group: int | None) -> Number:
+    if isinstance(value, Listed):
+        return LiveList(of_group(RATE, group), value.values)
+    is_live = isinstance(value, float) and group is not None
+    return Live(of_group(RATE, group), first_of(value)) if is_live else _number(value)
 
-    def row_of(group: Group, settings: Settings) -> dict[str, Number]:
-        row = {name: _number(value) for name, value in settings.items() if is_numeric(value)}
-        for name in group.declaration.stock.live:
-            if name not in group.own and isinstance(settings[name], float):
-                row[name] = Live(name, settings[name])
-        if "lr" not in group.own:
-            del row["lr"]
-        elif isinstance(row["lr"], float):
-            row["lr"] = Live(group.rate_name, row["lr"])
-        return row
+
+def _row(request: Request, group: Group, settings: Settings) -> Row:
+    row = {
+        name: _number(settings[name])
+        for name in settings
+        if name != "lr" and is_numeric(settings[name])
+    }
+    for name, value in row.items():
+        if isinstance(value, float) and request.all_live:
+            row[name] = Live(of_group(name, group.number), value, "float64")
+        elif isinstance(value, float) and name in {*group.declaration.stock.live} - group.own:
+            row[name] = Live(name, value)
+    if request.has_own_rate(group):
+        row["lr"] = _rate(settings["lr"], group.number)
+    return Row(group.number, row)
+
+
+def spec_of(request: Request, ranks: int, takes_vetoes: bool) -> Spec:
+    options, rows = dict(request.options), dict[Hashable, int]()
+    tensors, table = [], list[Row]()
+    supplied = tuple(sorted(request.hooks & {"lr", "weight_decay"}))
+    if "gradients" in request.hooks:  # They come unscaled, centralized and maybe decayed.
+        if request.declaration.stock.adds_decay:
+            supplied = tuple(sorted({*supplied, "weight_decay"}))
+        if isinstance(options["loss_scale"], float):
+            options["loss_scale"] = 1.0
 
     for (name, parameter), group, settings in zip(
         request.parameters, request.group_of_each, request.settings_of_each
     ):
-        row = rows.setdefault((group.number, *settings.items()), len(rows))
+        row = rows.setdefault(name if supplied else (group.number, *settings.items()), len(rows))
         if row == len(table):
-            table.append(row_of(group, settings))
-        variant, dtype = variant_of(group.declaration, settings), FLOAT_DTYPES[parameter.dtype]
+            table.append(_row(request, group, settings))
+        if "gradients" in request.hooks:
+            settings = {**settings, "grad_centralization": False}
+        variant, lazy = variant_of(group.declaration, settings), group.declaration.stock.is_lazy
+        dtype = FLOAT_DTYPES.get(parameter.dtype, "float32")
         _refuse_unsafe_compression(variant, options["state_dtype"])
         variant = replace(
             variant,
@@ -124,16 +201,19 @@ def spec_of(request: Request, ranks: int, takes_vetoes: bool) -> Spec:
             state_dtype=options["state_dtype"]
             if parameter.size >= SMALLEST_COMPRESSED
             else "float32",
+            is_lazy=settings[lazy] if isinstance(lazy, str) else lazy,
         )
         tensors.append(TensorSpec(name, parameter.shape, variant, row))
     return Spec(
         tuple(tensors),
         tuple(table),
-        rate=_number(request.defaults["lr"]),
+        rate=_rate(request.defaults["lr"], None),
         clip_norm=options["clip_norm"] and _number(options["clip_norm"]),
         clip_value=options["clip_value"] and _number(options["clip_value"]),
         ranks=ranks,
         takes_vetoes=takes_vetoes,
+        couples_rates=not request.as_stock,
+        supplied=supplied,
         **{name: options[name] for name in ("accumulate", "loss_scale", "skip_nonfinite", "seed")},
     )
 

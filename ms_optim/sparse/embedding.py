@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import mindspore as ms
@@ -13,6 +15,7 @@ from mindspore import nn, ops
 from mindspore.common.initializer import initializer
 
 from ms_optim import devices
+from ms_optim._mindspore import may_be_differentiated, own_parameters
 from ms_optim.backends import cuda, memory
 from ms_optim.backends.fallback import fused_or_none
 from ms_optim.backends.fused.launch import PythonLaunch
@@ -33,6 +36,11 @@ from ms_optim.state.entries import Stored
 from ms_optim.state.windows import Window
 
 _INTEGERS = (ms.int32, ms.int64)
+_Marks = tuple[bool, list[tuple[str, bool]]]  # The mode, and each Parameter's name and flag.
+
+
+def _call(maker: Callable[[], Lookups]) -> Lookups:
+    return maker()
 
 
 def embedding_of(parameter: object) -> Lookups | None:
@@ -41,6 +49,10 @@ def embedding_of(parameter: object) -> Lookups | None:
     return (
         embedding if embedding is not None and embedding.handle is parameter else None
     )  # A clone.
+
+
+def table_of(embedding: Lookups) -> ms.Parameter:
+    return own_parameters(embedding)["embedding_table"]
 
 
 def split(params: Iterable[ms.Parameter]) -> tuple[list[ms.Parameter], list[ms.Parameter]]:
@@ -56,7 +68,7 @@ def _indices(ids: ms.Tensor) -> ms.Tensor:
     return ids if ids.dtype in _INTEGERS else ops.cast(ids, ms.int64)
 
 
-class _Post(EagerCell):
+class Post(EagerCell):
     def __init__(self, mailbox: Mailbox) -> None:
         if isinstance(mailbox, DeviceMailbox):
             op = PythonLaunch(mailbox.queue_post, (), [((TICKETS,), "float32")], ordered=False)
@@ -83,7 +95,7 @@ class _Tracked(nn.Cell):
 
     def __init__(self, mailbox: Mailbox) -> None:
         super().__init__(auto_prefix=False)
-        self.__dict__["post"] = _Post(mailbox)
+        self.__dict__["post"] = Post(mailbox)
 
     def construct(self, rows: ms.Tensor, ids: ms.Tensor, handle: ms.Tensor) -> ms.Tensor:
         return rows
@@ -192,15 +204,24 @@ class Lookups(nn.Cell):
         """
         return self._mailbox.joined(self._mailbox.collect(memory.to_numpy(gradient)))
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Lookups:
-        twin = self._rebuilt(memo).set_train(self.training)
-        for ours, theirs in zip(self.get_parameters(), twin.get_parameters()):
-            theirs.name, theirs.requires_grad = ours.name, ours.requires_grad
-            memo[id(ours)] = theirs
-        return twin
-
-    def _rebuilt(self, memo: dict[int, object]) -> Lookups:
+    def _maker(self) -> Callable[[], Lookups]:
+        """What builds it again."""
         raise NotImplementedError
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, tuple[object, ...], _Marks]:
+        marks = [(each.name, each.requires_grad) for each in self.get_parameters()]
+        return _call, (self._maker(),), (self.training, marks)
+
+    def __setstate__(self, state: _Marks) -> None:
+        self.set_train(state[0])
+        for parameter, (name, requires_grad) in zip(self.get_parameters(), state[1]):
+            parameter.name, parameter.requires_grad = name, requires_grad
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Lookups:
+        twin = copy.deepcopy(self._maker(), memo)()
+        twin.__setstate__(self.__reduce_ex__(None)[2])
+        memo.update({id(a): b for a, b in zip(self.get_parameters(), twin.get_parameters())})
+        return twin
 
     def extend_repr(self) -> str:
         return f"vocab_size={self.vocab_size}, embedding_size={self.embedding_size}"
@@ -250,7 +271,7 @@ class Embedding(Lookups):
         self._connect(shape, padding_idx)
 
     def _parts(self) -> tuple[Mailbox, EagerCell]:
-        table, device = self.embedding_table, devices.current()
+        table, device = table_of(self), devices.current()
         mailbox = fused_or_none(
             requested_backend() if device.is_cuda else "primitive",
             lambda: DeviceMailbox(table.shape, self.padding_idx, device.stream()),
@@ -259,9 +280,21 @@ class Embedding(Lookups):
             table.__class__, table._mailbox = _ReportingTable, mailbox
         return mailbox, _DeviceRows(table, mailbox)
 
-    def _rebuilt(self, memo: dict[int, object]) -> Embedding:
-        table = self.embedding_table
-        return Embedding(*table.shape, embedding_table=table, padding_idx=self.padding_idx)
+    def __getattr__(self, name: str) -> Any:
+        found = super().__getattr__(name)
+        if name == "embedding_table" and not found.requires_grad and may_be_differentiated():
+            warnings.warn(
+                f"{found.name} gets no gradient from a use outside its lookups, unless its "
+                "requires_grad is set before trainable_params() is called",
+                stacklevel=2,
+            )
+        return found
+
+    def _maker(self) -> Callable[[], Embedding]:
+        weights = table_of(self).asnumpy()
+        return partial(
+            Embedding, *weights.shape, embedding_table=weights, padding_idx=self.padding_idx
+        )
 
 
 @dataclass(frozen=True)
@@ -310,12 +343,14 @@ class HostEmbedding(Lookups):
                 "embedding_table" if name == "weights" else f"table_{name}",
                 _HostArray(table, name),
             )
-            entry = Stored(key, name, table._saved_array(name).shape, Plain(slot), {slot: place})
+            entry = Stored(
+                "", key, name, table._saved_array(name).shape, Plain(slot), {slot: place}
+            )
             self.insert_param_to_cell(key, Window.onto(entry))
         self._connect(table.shape, _checked_padding(padding_idx, table.shape[0]))
 
     def _parts(self) -> tuple[Mailbox, EagerCell]:
         return Mailbox(self.table.shape, self.padding_idx), _HostRows(self.table)
 
-    def _rebuilt(self, memo: dict[int, object]) -> HostEmbedding:
-        return HostEmbedding(copy.deepcopy(self.table, memo), padding_idx=self.padding_idx)
+    def _maker(self) -> Callable[[], HostEmbedding]:
+        return partial(HostEmbedding, self.table, padding_idx=self.padding_idx)

@@ -17,12 +17,12 @@ from mindspore import ops
 
 from ms_optim.backends import memory
 from ms_optim.backends.fused.launch import PythonLaunch
-from ms_optim.backends.generated import EagerCell
+from ms_optim.backends.generated import EagerCell, with_item
 from ms_optim.backends.region import Region
 from ms_optim.compiler.rows import step_input
-from ms_optim.engine.built import Built
+from ms_optim.engine.built import Built, in_checkpoints
 from ms_optim.language.functions import RuleFunctions
-from ms_optim.language.rule import Rule, Scope, State
+from ms_optim.language.rule import Rule, Scope, Settings, State
 from ms_optim.language.symbols import Symbol
 from ms_optim.settings.checks import is_numeric
 from ms_optim.settings.groups import Group
@@ -30,7 +30,7 @@ from ms_optim.settings.options import MODIFIERS
 from ms_optim.sparse.batches import Waiting
 from ms_optim.sparse.callbacks import python_op
 from ms_optim.sparse.device_mailbox import DeviceMailbox
-from ms_optim.sparse.embedding import HostEmbedding, Lookups
+from ms_optim.sparse.embedding import HostEmbedding, Lookups, Post, table_of
 from ms_optim.sparse.mailbox import TICKETS
 from ms_optim.sparse.pages import first_state
 from ms_optim.sparse.primitive import PrimitiveUpdate
@@ -67,17 +67,22 @@ def plan_table(embedding: Lookups, index: int, group: Group, shares_t: bool) -> 
             )
         scalars = sorted(rule.program.scalars, key=lambda each: each.slot.name == _SENT)
         rule = replace(rule, program=replace(rule.program, scalars=tuple(scalars)))
-    overrides.update(
-        {name: m.default for name, m in MODIFIERS.items() if not is_numeric(m.default)}
+    noting = with_rule(
+        group, embedding.handle, _note_taker(rule.inputs[:-1] if rule else [_SEEN]), overrides
     )
+    return TablePlan(embedding, index, noting, rule)
+
+
+def with_rule(group: Group, parameter: ms.Parameter, rule: Rule, overrides: Settings) -> Group:
+    """The group's settings for one parameter, under a rule that no modifier touches."""
+    plain = {name: m.default for name, m in MODIFIERS.items() if not is_numeric(m.default)}
     declaration = replace(
         group.declaration,
-        rule=_note_taker(rule.inputs[:-1] if rule else [_SEEN]),
-        stock=replace(group.declaration.stock, exempts_norm_layers=False),
-        settings_for=lambda *_: overrides,
+        rule=rule,
+        stock=replace(group.declaration.stock, exempts_norm_layers=False, is_lazy=False),
+        settings_for=lambda *_: {**overrides, **plain},
     )
-    noting = replace(group, parameters=[embedding.handle], declaration=declaration)
-    return TablePlan(embedding, index, noting, rule)
+    return replace(group, parameters=[parameter], declaration=declaration)
 
 
 def _note_taker(names: list[str]) -> Rule:
@@ -118,14 +123,15 @@ def build_table(plan: TablePlan, built: Built) -> TableParts:
     table, state = embedding.embedding_table, list(map(memory.buffer, first_state(rule)))
     entries = [
         Stored(
-            kept.prefix + table.name,
+            kept.prefix,
+            table.name,
             kept.attribute,
             array.shape,
             kept.codec,
             {slot: Region(array, slice(0, array.size), slot.dtype) for slot in kept.codec.slots},
             plan.index,
             partial(float, first),
-            in_stock_checkpoints=kept.attribute != "row_updates",
+            *in_checkpoints(kept, plan.group.declaration.imports, rule.settings),
         )
         for kept, array, first in zip(rule.kept, state, rule.first_values)
     ]
@@ -185,10 +191,24 @@ class _HandOver(EagerCell):
         return np.zeros(1, np.float32)
 
 
+class _AllRows(EagerCell):
+    """Posts the gradient of a table's dense uses as one more lookup, of every row."""
+
+    def __init__(self, embedding: Lookups) -> None:
+        ids = ms.Tensor(np.arange(embedding.vocab_size, dtype=np.int32))
+        super().__init__(post=Post(embedding._mailbox), ids=ids, handle=embedding.handle)
+
+    def construct(self, gradient: ms.Tensor) -> ms.Tensor:
+        return self.post(self.ids, gradient, self.handle)
+
+
 class StepWithTables(EagerCell):
     """The engine's step, with the tables' parts around it."""
 
     def __init__(self, runner: EagerCell, tables: Sequence[TableParts], built: Built) -> None:
+        position = {id(each): index for index, (_, each) in enumerate(built.request.parameters)}
+        found = [position.get(id(table_of(each.plan.embedding))) for each in tables]
+        shared = {index: each.plan for index, each in zip(found, tables) if index is not None}
         super().__init__(
             runner=runner,
             tables=tables,
@@ -197,12 +217,22 @@ class StepWithTables(EagerCell):
             receivers=tuple(each.receiver for each in tables),
             updates=tuple(each.update for each in tables),
             notes=tuple(each.notes_in(built) for each in tables),
+            # Of the tables that are parameters too.
+            shared=tuple(shared),
+            handles=tuple(plan.index for plan in shared.values()),
+            posts=tuple(_AllRows(plan.embedding) for plan in shared.values()),
             no_tickets=ms.Tensor(np.zeros(TICKETS, np.float32)),
         )
 
     def construct(self, gradients: Sequence[ms.Tensor | None]) -> ms.Tensor:
         if not isinstance(gradients, (tuple, list)) or len(gradients) != self.count:
             return self.runner(gradients)  # It says what is wrong.
+        for number in range(len(self.shared)):
+            table, handle = self.shared[number], self.handles[number]
+            if gradients[table] is not None:
+                tickets = self.no_tickets if gradients[handle] is None else gradients[handle]
+                tickets = tickets + self.posts[number](gradients[table])
+                gradients = with_item(with_item(gradients, handle, tickets), table, None)
         gradients, received = list(gradients), []
         for number in range(len(self.indices)):
             tickets = gradients[self.indices[number]]

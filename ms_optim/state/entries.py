@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Protocol
 
 import mindspore as ms
@@ -33,21 +34,52 @@ class Place(Protocol):
     def on_device(self, shape: Shape) -> ms.Tensor | None: ...
 
 
+class Role(Enum):
+    """What a piece of state is to a checkpoint."""
+
+    RULE = auto()  # The rule cannot go on without it.
+    LATE = auto()  # The rule's, under a setting that may come on within a run, as AMSGrad's.
+    RECOMPUTED = auto()  # The rule's, and it follows from the count.
+    COUNT = auto()
+    OPTION = auto()  # An average, a master, an open window.
+    UNSAVED = auto()
+
+    @property
+    def is_the_rules(self) -> bool:
+        return self in (Role.RULE, Role.LATE, Role.RECOMPUTED)
+
+
 @dataclass(frozen=True, eq=False)
 class Stored:
     """State that a step reads and writes. Compressed state appears as float32."""
 
-    key: str
+    prefix: str
+    name: str  # Of its parameter.
     attribute: str
     shape: Shape
     codec: Codec
     places: Mapping[Slot, Place]
     member: int = 0
     initial: Callable[[], np.ndarray | float] = float
-    in_stock_checkpoints: bool = False
+    role: Role = Role.OPTION
+    aliases: tuple[str, ...] = ()  # Its prefixes in other libraries' checkpoints.
     is_common: bool = False  # All tensors of its rule hold the same value.
     runs: Runs = ()  # Of sharded state: the part that each rank keeps.
     rank: int = 0
+    is_alone = False
+
+    @property
+    def key(self) -> str:
+        return self.prefix + self.name
+
+    @property
+    def first(self) -> np.ndarray:
+        return np.asarray(self.initial(), self.dtype)
+
+    @property
+    def is_aliased(self) -> bool:
+        """Whether ops can write to it through its Window."""
+        return self.is_shared and not self.runs
 
     @property
     def own(self) -> slice:
@@ -65,7 +97,8 @@ class Stored:
 
     @property
     def bytes(self) -> int:
-        return sum(place.bytes for place in self.places.values())
+        """Of state that lasts from run to run."""
+        return 0 if self.role is Role.UNSAVED else sum(each.bytes for each in self.places.values())
 
     def require_whole(self) -> None:
         if self.runs:
@@ -117,14 +150,12 @@ class Derived:
     shape: Shape
     dtype: str
     compute: Callable[[], np.ndarray | float]
-    is_shared = False
-    runs = ()
+    check: Callable[[np.ndarray], object] = id  # Of a value that is written to it.
+    is_alone: bool = False  # Its attribute is this one Parameter, and no tuple of them.
+    is_aliased, runs, member, role = False, (), 0, Role.OPTION
 
     def on_device(self) -> None:
         return None
 
     def read(self) -> np.ndarray:
         return np.full(self.shape, self.compute(), self.dtype)
-
-    def write(self, value: np.ndarray | float) -> None:
-        """Nothing to keep."""

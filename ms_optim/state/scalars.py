@@ -21,7 +21,7 @@ class Scalars(dict[str, ms.Parameter]):
             first = np.full(scalar.shape, scalar.first, memory.held_as(scalar.slot.dtype))
             if scalar.is_saved:
                 self.initial[name] = first.copy()
-            if name in earlier:
+            if name in earlier and earlier[name].shape == first.shape:
                 self[name] = earlier[name]
             else:
                 self[name] = (

@@ -48,7 +48,7 @@ ROWS = [
                 "ProximalAdagrad", accum=1.0, learning_rate=0.2, weight_decay=0.1, loss_scale=2.0
             ),
         ],
-        [("accum", -0.1), ("l1", -1.0), ("l2", -1.0), ("use_locking", True)],
+        [("accum", -0.1), ("l1", -1.0), ("l2", -1.0), ("use_locking", "yes")],
     ),
     Row(
         "FTRL",
@@ -60,7 +60,7 @@ ROWS = [
             *on_gpu(stock("FTRL", learning_rate=0.1, l1=0.3, l2=0.1)),
             *stored_peers("FTRL"),
         ],
-        [("initial_accum", -0.1), ("lr_power", 0.5), ("l1", -1.0), ("use_locking", True)],
+        [("initial_accum", -0.1), ("lr_power", 0.5), ("l1", -1.0), ("use_locking", "yes")],
         refuses=("state_dtype",),
     ),
     Row(

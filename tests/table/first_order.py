@@ -52,7 +52,7 @@ ROWS = [
             stock("Adam", learning_rate=0.01, beta1=0.8, beta2=0.9, use_nesterov=True),
             stock("Adam", learning_rate=0.01, beta2=0.9, use_amsgrad=True),
         ],
-        [*BAD_BETAS, ("use_offload", True)],
+        [*BAD_BETAS, ("use_offload", "yes")],
     ),
     Row(
         "AdamW",

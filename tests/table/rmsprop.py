@@ -38,7 +38,7 @@ ROWS = [
             ("momentum", -0.5),
             ("epsilon", 0.0),
             ("centered", "yes"),
-            ("use_locking", True),
+            ("use_locking", "yes"),
             ("convention", "keras"),
         ],
     )

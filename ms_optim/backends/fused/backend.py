@@ -58,11 +58,12 @@ class FusedBackend(Backend):
         device, code = devices.current(), Code(program)
         text = source_of(code, device)
         built = library.for_gpu(text) if device.is_cuda else library.for_cpu(text)
-        super().__init__(weights, Layout(program, for_ops=False))
+        super().__init__(program, weights, Layout(program, for_ops=False))
         stand_ins = (no_gradient(),) * len(weights)
         self.__dict__.update(text=text, built=built, launches=[], stand_ins=stand_ins)
         self.__dict__["body"] = self._write_body(program, code, scalars)
         self.__dict__["only"] = None if code.segments[0].calls else self.launches[0]
+        self.__dict__["is_one_call"] = self.only is not None
 
     def __call__(self, gradients: object) -> None:
         if self.only is None or not self.only.ran_as_usual(gradients):

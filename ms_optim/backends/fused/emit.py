@@ -140,6 +140,9 @@ class _StepPart(_Scalars):
         return self.kept(found, self.scalar(found.attr))
 
     def apply(self, found: Node) -> str:
+        if found.op == "element":
+            index = self.value(found.args[0])
+            return self.kept(found, f"(&{self.scalar(found.attr)})[(int64_t){index}]")
         if found.op != "lookup":
             return super().apply(found)
         self.code.tables.append((len(self.code.numbers), found.attr))

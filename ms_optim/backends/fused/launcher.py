@@ -109,7 +109,7 @@ def launcher() -> Launcher:
     compiler = compilers.cpu_compiler()
     # MindSpore opens the file again whenever it compiles.
     if compiler not in _launchers or not _launchers[compiler].path.exists():
-        source = "\n".join(map(native_text, ("inspect.h", "launcher.h")))
+        source = "\n".join(map(native_text, ("inspect.h", "aliases.h", "launcher.h")))
         throwing = replace(compiler, flags=(*compiler.flags, "-fexceptions"))
         _launchers[compiler] = Launcher(cache.built(source, throwing).resolve())
     return _launchers[compiler]

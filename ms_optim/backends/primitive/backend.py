@@ -50,12 +50,13 @@ class _Dense(OpsRenderer):
 
 class PrimitiveBackend(Backend):
     name = "primitive"
+    needs_shapes = True
 
     def __init__(
         self, program: Program, weights: Sequence[ms.Parameter], scalars: Sequence[ms.Parameter]
     ) -> None:
         _refuse_missing_kernels(weights)
-        super().__init__(weights, Layout(program, for_ops=True))
+        super().__init__(program, weights, Layout(program, for_ops=True))
         step = _Dense(program, self.layout, weights, scalars).cell()
         self.__dict__.update(
             step=step,

@@ -14,7 +14,7 @@ from ms_optim.backends.primitive import operations as op
 from ms_optim.backends.walk import Part, Renderer, render
 from ms_optim.compiler.passes import Tick, Work, arrange
 from ms_optim.compiler.program import Program, Store
-from ms_optim.language.nodes import TRUE, Node, Slot
+from ms_optim.language.nodes import TRUE, Level, Node, Slot, walk
 
 
 class Ops(Part[str]):
@@ -81,9 +81,12 @@ class StepOps(Ops):
         return self.source.call(op.sum_along, self.source.call(op.stack_rows, terms), 0)
 
     def apply(self, found: Node) -> str:
-        if found.op != "lookup":
+        if found.op not in ("lookup", "element"):
             return super().apply(found)
         index = self.cast(self.value(found.args[0]), "int32")
+        if found.op == "element":
+            picked = self.source.call(op.gather, self.scalars[found.attr], index, 0)
+            return self.read(picked, (1, 1))
         return self.source.call(op.gather, self.tensor(found.attr, shape=(-1,)), index, 0)
 
     def store(self, store: Store) -> None:
@@ -100,6 +103,24 @@ class StepOps(Ops):
             ]
             self.setting_tables[name] = self.source.call(op.stack_rows, sequence(rows))
         return self.setting_tables[name]
+
+
+def cell_of(
+    roots: Sequence[Node], held: Mapping[Slot, ms.Parameter], given: Sequence[Slot]
+) -> EagerCell:
+    """`cell(values of the given slots, ())` gives step-wide values, each a new float32 scalar."""
+    source = Source()
+    scalars = {slot: source.ref(parameter) for slot, parameter in held.items()}
+    scalars.update({slot: f"gradients[{index}]" for index, slot in enumerate(given)})
+    step = StepOps(source, Program((), ()), scalars)
+    for found in walk(roots):
+        if found.level is Level.STEP:
+            step.values[found] = step.apply(found) if found.args else step.load(found)
+    results = {
+        root: source.call(op.reshape, step.cast(step.value(root), "float32"), ())
+        for root in dict.fromkeys(roots)
+    }
+    return source.build(sequence([results[root] for root in roots]))
 
 
 class OpsRenderer(Renderer[str]):

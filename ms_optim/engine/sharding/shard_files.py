@@ -12,13 +12,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import lzma
 import math
 import os
 import re
+import tokenize
 import warnings
 import zipfile
+import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -26,11 +29,18 @@ from typing import IO
 import numpy as np
 
 from ms_optim.engine.sharding.ranks import Ranks
-from ms_optim.state.checkpoint import StateError, Unread
+from ms_optim.state.saved import StateError, Unread
 
 _FORMAT = 1
 _MANIFEST, _INDEX = "manifest.json", "index.json"
 _SAVE = re.compile(r"shards-(\d{6,})")
+
+_SHARD = re.compile(r"rank-\d+-of-\d+\.zip")
+# What a wrong byte can raise in `zipfile`, `json` and NumPy's reader.
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError, SyntaxError),
+    *(ValueError, LookupError, TypeError, EOFError, OSError, RuntimeError, OverflowError),
+)
 
 Key = tuple[str, str]  # A section, and a name within it.
 
@@ -129,7 +139,7 @@ def _begin(folder: Path) -> int:
     complete = _manifest(folder)[0] if (folder / _MANIFEST).exists() else 0
     number = max([complete, *_saves(folder)]) + 1
     if complete:  # Or saves that fail for want of space would take more and more of it.
-        _remove_saves(folder, but=complete)
+        _remove_saves(folder, lambda other: other != complete)
     _shard(folder, number, 0, 1).parent.mkdir()
     return number
 
@@ -142,15 +152,16 @@ def _commit(folder: Path, number: int, ranks: int) -> None:
     _flush_folder(draft.parent)
     draft.replace(folder / _MANIFEST)
     _flush_folder(folder)
-    _remove_saves(folder, but=number)
+    _remove_saves(folder, lambda other: other < number)  # A later one may be another job's.
 
 
-def _remove_saves(folder: Path, but: int) -> None:
+def _remove_saves(folder: Path, is_spent: Callable[[int], bool]) -> None:
     """Only our own files go. What cannot be removed now does no harm, and the next save retries."""
     for number, save in _saves(folder).items():
-        if number != but:
+        if is_spent(number):
             with contextlib.suppress(OSError):
-                for path in (*save.glob("rank-*-of-*.zip"), *save.glob(_MANIFEST)):
+                shards = [path for path in save.iterdir() if _SHARD.fullmatch(path.name)]
+                for path in (*save.glob(_MANIFEST), *shards) if shards else ():
                     path.unlink()
                 save.rmdir()
 
@@ -194,7 +205,9 @@ def _write_shard(path: Path, parts: Iterable[Part]) -> None:
 def _blaming(path: object) -> Iterator[None]:
     try:
         yield
-    except (zipfile.BadZipFile, ValueError, KeyError, TypeError, EOFError) as error:
+    except StateError:
+        raise
+    except _DAMAGE as error:
         raise StateError(f"{path} is damaged: {error!r}") from error
 
 

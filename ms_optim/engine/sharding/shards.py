@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import mindspore as ms
@@ -13,14 +12,16 @@ from mindspore import nn, ops
 
 from ms_optim._mindspore import own_parameters
 from ms_optim.backends import memory, transfer
+from ms_optim.engine.interrupts import uninterrupted
+from ms_optim.engine.loading import Strictness
 from ms_optim.engine.optimizer import Optimizer
 from ms_optim.engine.sharding import shard_files
 from ms_optim.engine.sharding.ranks import ranks_of_job
 from ms_optim.engine.sharding.shard_files import Part
 from ms_optim.settings import checks
-from ms_optim.state import checkpoint
-from ms_optim.state.checkpoint import StateError, Unread
-from ms_optim.state.entries import Stored
+from ms_optim.state.entries import Derived, Stored
+from ms_optim.state.saved import StateError, Unread, require_match
+from ms_optim.state.windows import Window
 
 _STATE, _WEIGHTS = "state", "weights"
 
@@ -39,6 +40,7 @@ def save_shards(
         network: Its other Parameters, such as running statistics, are saved too, from rank 0.
     """
     weights, ranks = _weights(optimizer, network), ranks_of_job()
+    optimizer._assembled.averaging.refuse("a checkpoint of the optimizer")
     ranks.require_same(
         ("save", optimizer._built.scalars.global_step),
         "all ranks must call save_shards() after the same step",
@@ -51,6 +53,8 @@ def load_shards(
     optimizer: Optimizer,
     network: nn.Cell | None = None,
     strict: bool = True,
+    *,
+    rename: Mapping[str, str] | None = None,
 ) -> tuple[list[str], list[str]]:
     """Load what `save_shards` wrote, from any number of ranks. Every rank must call it.
 
@@ -61,33 +65,36 @@ def load_shards(
         optimizer: Gets the state, and its parameters get their weights.
         network: Gets its other Parameters.
         strict: With `False`, what is missing keeps its value and what is surplus is ignored.
+        rename: From the saved names of the optimizer's parameters to today's.
 
     Returns:
         The names of what is missing, and of what is surplus.
     """
     weights, strict = _weights(optimizer, network), checks.flag("strict", strict)
+    optimizer._assembled.averaging.refuse("loading weights")
     with ranks_of_job().together(f"loading {folder}"), shard_files.read(Path(folder)) as saved:
-        stored = {entry.key for entry in optimizer._built.stored}
-        state = {
-            name: value
-            if name in stored or name not in own_parameters(optimizer)
-            else _whole(value)
+        state = {name: value for (section, name), value in saved.items() if section == _STATE}
+        strictness = Strictness.STRICT if strict else Strictness.LENIENT
+        loading = optimizer._prepare_loading(state, strictness, rename=rename)
+        met = {each.name: name for name, each in optimizer._request.parameters}
+        names = {old: met.get(new, new) for old, new in (rename or {}).items()}
+        found = {
+            names.get(name, name): value
             for (section, name), value in saved.items()
-            if section == _STATE
+            if section == _WEIGHTS
         }
-        loading = optimizer._prepare_loading(state, strict)
-        found = {name: value for (section, name), value in saved.items() if section == _WEIGHTS}
         missing = [name for name in weights if name not in found]
         unexpected = [name for name in found if name not in weights]
         if strict:
             receiver = "an optimizer without its `network`" if network is None else "the network"
-            checkpoint.require_match(missing, unexpected, receiver)
+            require_match(missing, unexpected, receiver)
         values = {
             name: _fitted(name, found[name], weights[name]) for name in found.keys() & weights
         }
-    for name, value in values.items():
-        _overwrite(weights[name].init_data(), value)
-    loading.finish()
+    with uninterrupted():
+        for name, value in values.items():
+            _overwrite(weights[name].init_data(), value)
+        loading.finish()
     return loading.missing + missing, loading.unexpected + unexpected
 
 
@@ -109,27 +116,22 @@ def _weights(optimizer: Optimizer, network: nn.Cell | None) -> dict[str, ms.Para
 def _parts(
     optimizer: Optimizer, weights: dict[str, ms.Parameter], is_first: bool
 ) -> Iterator[Part]:
-    """What all ranks hold comes from the first. Of derived state, only the identity is needed."""
-    identity = (checkpoint.FORMAT_KEY, checkpoint.OPTIMIZER_KEY)
-    for entry in optimizer._entries:
-        if not isinstance(entry, Stored):
-            if is_first and entry.key in identity:
-                yield Part((_STATE, entry.key), entry.shape, 0, entry.read())
-        elif entry.own.stop > 0 if entry.runs and 0 not in entry.shape else is_first:
-            yield Part((_STATE, entry.key), entry.shape, entry.own.start, entry.read_own())
-    for section, parameters in ((_STATE, optimizer._built.scalars.saved), (_WEIGHTS, weights)):
-        for name, parameter in parameters.items() if is_first else ():
-            yield Part((section, name), parameter.shape, 0, memory.to_numpy(parameter.init_data()))
-
-
-def _whole(value: Unread) -> np.ndarray:
-    return value.read(slice(0, math.prod(value.shape))).reshape(value.shape)
+    """What all ranks hold comes from the first. The stock class's own state is left out."""
+    for key, listed in optimizer._assembled.listed.items():
+        entry = listed.entry if isinstance(listed, Window) else None
+        if isinstance(entry, Stored) and entry.runs:
+            if entry.own.stop > 0 if 0 not in entry.shape else is_first:
+                yield Part((_STATE, key), entry.shape, entry.own.start, entry.read_own())
+        elif is_first and not (isinstance(entry, Derived) and entry.attribute):
+            yield Part((_STATE, key), listed.shape, 0, listed.asnumpy())
+    for name, parameter in weights.items() if is_first else ():
+        yield Part((_WEIGHTS, name), parameter.shape, 0, memory.to_numpy(parameter.init_data()))
 
 
 def _fitted(name: str, value: Unread, parameter: ms.Parameter) -> np.ndarray:
     if value.shape != parameter.shape:
         raise StateError(f"{name!r} must have shape {parameter.shape}, got {value.shape}")
-    return _whole(value)
+    return value.whole()
 
 
 def _overwrite(parameter: ms.Parameter, value: np.ndarray) -> None:

@@ -112,9 +112,8 @@ def test_leaves_alone_what_has_no_gradient(row, mode, backend):
     common = {entry.key for entry in optimizer._built.stored if entry.is_common}
     for key, value in state_of(optimizer).items():
         if key.endswith(("layer1.weight", "layer2.weight")) and key not in common:
-            np.testing.assert_array_equal(
-                value, 3 if key.startswith("missed") else before[key], key
-            )
+            np.testing.assert_array_equal(value, before[key], key)
+    assert [int(each) for each in optimizer.missed_steps] == [0, 3, 3]
 
 
 @every_row

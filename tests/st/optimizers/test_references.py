@@ -108,5 +108,7 @@ def test_bias_correction_moves_with_the_step_and_survives_a_resume(backend, tmp_
         return optimizer
 
     assert_at(resumed(), case["steps"][2])
+    zero = ms.Parameter(np.zeros(1, np.int32))
     with pytest.raises(AssertionError):
-        assert_at(resumed(global_step=ms.Parameter(np.zeros(1, np.int32))), case["steps"][2])
+        counts = {each.name: zero for each in first.update_counts}
+        assert_at(resumed(**counts), case["steps"][2])

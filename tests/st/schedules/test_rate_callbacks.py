@@ -184,3 +184,73 @@ def test_the_stock_plateau_callback_works_with_groups(mode, backend):
     reduce = ms.train.ReduceLROnPlateau("loss", factor=0.5, patience=1)
     ms.Model(network, Output(), grouped(network, backend)).train(4, data(), callbacks=reduce)
     assert_scales(network, [1, 1, 0.5, 0.25] * BATCHES)
+
+
+def reduced(optimizer, times, **arguments):
+    callback = ReduceOnPlateau(patience=0, optimizer=optimizer, **arguments)
+    return [callback.step(1) for _ in range(times + 1)][1:]
+
+
+def rates_in_use(optimizer):
+    before = support.numbers(optimizer.parameters)
+    support.stepper(optimizer)([[1]] * len(before))
+    used = before - support.numbers(optimizer.parameters)
+    assert support.numbers(optimizer.get_lr()) == support.near(used, 1e-7)
+    return used
+
+
+@pytest.mark.parametrize("by", ["plateau", "assignment"])
+@pytest.mark.parametrize("rate", [0.1, [0.1]], ids=["constant", "list"])
+def test_a_group_that_joins_has_the_rate_that_it_is_given(rate, by, mode, backend):
+    optimizer = ms_optim.SGD([support.parameter([0])], rate, backend=backend)
+    if by == "plateau":
+        reduced(optimizer, 1)
+    else:
+        optimizer.learning_rate = 0.01
+    for name, own in (("a", {"lr": 0.05}), ("b", {"lr": [0.05]}), ("c", {"lr_scale": 2})):
+        optimizer.add_param_group({"params": [support.parameter([0], name)], **own})
+    assert rates_in_use(optimizer) == support.near([0.01, 0.05, 0.05, 0.02], 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("default", "own", "times", "expected"),
+    [
+        (0.1, [None, 0.01], 3, [0.001, 0.001]),
+        (0.001, [0.5], 1, [0.05]),
+        (0, [None, 0.5, [0.002]], 1, [0, 0.05, 0.001]),
+    ],
+)
+def test_a_plateau_lowers_each_group_to_its_floor(default, own, times, expected, mode, backend):
+    groups = [
+        {"params": [support.parameter([0], f"w{index}")], **({"lr": rate} if rate else {})}
+        for index, rate in enumerate(own)
+    ]
+    optimizer = ms_optim.SGD(groups, default, backend=backend)
+    assert reduced(optimizer, times, min_lr=0.001) == [True, True, False][:times]
+    resumed = ms_optim.SGD(groups, default, backend=backend)
+    resumed.load_state_dict(optimizer.state_dict())
+    assert rates_in_use(resumed) == support.near(expected, 1e-7)
+
+
+def test_get_lr_gives_a_new_value_for_the_next_update(mode, backend):
+    def build():
+        return ms_optim.SGD([support.parameter([0])], schedules.linear(1, 0, 4), backend=backend)
+
+    optimizer, kept = build(), []
+    step = support.stepper(optimizer)
+    for _ in range(3):
+        kept.append(optimizer.get_lr())
+        step([[1]])
+    assert support.numbers(kept).tolist() == [1, 0.75, 0.5]
+    optimizer = build()
+    ms.ops.assign(optimizer.global_step, ms.Tensor([2], ms.int32))
+    assert optimizer.get_lr() == 0.5
+
+
+@pytest.mark.parametrize("is_list", [True, False])
+def test_the_rate_can_be_called_with_a_step(is_list, mode, backend):
+    rate = [0.1, 0.2, 0.3] if is_list else nn.ExponentialDecayLR(0.1, 0.5, 1)
+    optimizer = ms_optim.Momentum([support.parameter([0])], rate, 0.9, backend=backend)
+    support.run(optimizer, 2)
+    logged = optimizer.learning_rate(optimizer.global_step - 1)
+    assert logged.asnumpy() == support.near([0.2 if is_list else 0.05])

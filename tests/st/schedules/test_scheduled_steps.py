@@ -3,7 +3,6 @@
 import mindspore as ms
 import numpy as np
 import torch
-from mindspore.graph.api import cells_compile_cache, ms_compile_cache
 
 import ms_optim
 from ms_optim import schedules as s
@@ -94,7 +93,7 @@ def test_a_changing_rate_compiles_nothing(mode, backend, monkeypatch):
 
     def compiled():
         """Each kernel that was loaded, and each graph of a Cell or of `jit`."""
-        return built.union(ms_compile_cache, *cells_compile_cache.values())
+        return built | support.compiled_graphs()
 
     before = compiled()
     schedule = s.warmup_cosine(1, 2, 8, 0.1, 0.1)

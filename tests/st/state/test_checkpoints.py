@@ -62,8 +62,21 @@ DAMAGE = {
         support.parameters()
     ).state_dict(),
     "format 99": lambda state: {**state, "ms_optim.format": np.array(99)},
-    "format 2,": lambda state: {**state, "ms_optim.format": np.array(2)},
-    "no place for 'missed_steps.extra'": lambda state: {**state, "missed_steps.extra": np.array(0)},
+    "format 3,": lambda state: {**state, "ms_optim.format": np.array(3)},
+    "no place for 'ms_optim.updates.x'": lambda state: {**state, "ms_optim.updates.x": np.array(0)},
+    "'global_step' must be finite and 0": lambda state: {**state, "global_step": np.array([-5])},
+    "'scheduled_learning_rate' must be finite": lambda state: {
+        **state,
+        "scheduled_learning_rate": np.array(np.nan),
+    },
+    "'current_loss_scale' must be above 0": lambda state: {
+        **state,
+        "current_loss_scale": np.array(0.0),
+    },
+    "'accumulated_calls' must be finite": lambda state: {
+        **state,
+        "accumulated_calls": np.array(-1),
+    },
     "lacks 'lamb_m.layer0.weight'": lambda _: ms.nn.Adam(support.parameters()).parameters_dict(),
 }
 

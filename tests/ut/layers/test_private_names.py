@@ -28,10 +28,12 @@ def test_no_fallback_is_in_use():
     assert _mindspore.wait_for_queued_ops is not ms.runtime.synchronize
     assert _mindspore.is_view is not _mindspore._has_view_layout
     assert _mindspore.without_gradients is not contextlib.nullcontext
-    assert _mindspore.host_only.__name__ == "jit_forbidden_register"
+    assert _mindspore._is_recording is not bool
 
 
-@pytest.mark.skipif(ms.__version__ != "2.10.0", reason="other versions use the checks in Python")
+@pytest.mark.skipif(
+    _mindspore.tensor_accessors() is None, reason="later versions use the checks in Python"
+)
 def test_the_checks_in_python_stand_in_for_the_native_ones(monkeypatch):
     native = ms_optim.Adam(support.parameters(), backend="fused")
     expected, gradients = support.run(native, 3), [weight * 2 for weight in native.parameters]
@@ -42,7 +44,9 @@ def test_the_checks_in_python_stand_in_for_the_native_ones(monkeypatch):
     assert not plain._built.backend.only.ran_as_usual(gradients)
 
 
-@pytest.mark.skipif(ms.__version__ != "2.10.0", reason="other versions use the checks in Python")
+@pytest.mark.skipif(
+    _mindspore.tensor_accessors() is None, reason="later versions use the checks in Python"
+)
 def test_the_native_checks_see_a_fault_in_any_place():
     weights = support.parameters([(2, 3)] * 37)
     inspects = ms_optim.SGD(weights, backend="fused")._built.backend.only.ran_as_usual

@@ -43,7 +43,7 @@ def test_bad_settings_are_named_and_quoted(row):
 @every_row
 def test_bad_parameters(row):
     weight = support.parameter([1.0], "fc.weight")
-    counts = ms.Parameter(np.ones(2, np.int32), name="counts")
+    counts = ms.Parameter(np.ones(2, np.complex64), name="counts")
     for params, error, message in [
         ([], ValueError, "at least one parameter"),
         ([{"params": []}], ValueError, "at least one parameter"),
@@ -52,7 +52,7 @@ def test_bad_parameters(row):
         ([weight, weight], ValueError, "'fc.weight' is listed twice"),
         ([{"params": [weight]}, {"params": [weight]}], ValueError, "'fc.weight' is listed twice"),
         ([weight, support.parameter([2.0], "fc.weight")], ValueError, "two parameters are named"),
-        ([weight, counts], TypeError, "'counts' must be float32.*Int32"),
+        ([weight, counts], TypeError, "'counts' must be float32.*Complex64"),
         ([tensor([1.0])], TypeError, "must hold Parameters, got Tensor"),
         ([weight, {"params": []}], TypeError, "a mix"),
         ([{"lr": 0.1}], KeyError, "'params'"),

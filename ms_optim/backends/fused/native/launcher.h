@@ -2,11 +2,17 @@
 #include <pthread.h>
 #include <stdio.h>
 
+#include <stdexcept>
+
 struct Driver {
   int (*push)(void* context);
   int (*pop)(void** context);
   int (*launch)(void* function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                 unsigned shared_bytes, void* stream, void** arguments, void** extra);
+  int (*wait)();
+  int (*allocate)(void** address, size_t bytes);
+  int (*copy)(void* to, const void* from, size_t bytes);
+  int (*release)(void* address);
   void* context;
 };
 
@@ -111,30 +117,59 @@ static int queue(const Plan& plan, void** data, const int8_t* kinds, void* strea
   return 0;
 }
 
+// Both take gradients that alias from copies, or they would be read after their memory's update.
+static void run_on_cpu(const Plan& plan, void** data, const int8_t* kinds) {
+  std::vector<std::vector<char>> copies;
+  for (Alias alias : aliases(plan.expected, plan.fixed, plan.inputs, data, kinds)) {
+    copies.emplace_back((char*)data[alias.input], (char*)data[alias.input] + alias.bytes);
+    data[alias.input] = copies.back().data();
+  }
+  plan.on_cpu(data, kinds, plan.chunks);
+}
+
+static int run_on_gpu(const Plan& plan, void** data, const int8_t* kinds, void* stream) {
+  const Driver& cuda = *plan.driver;
+  std::vector<void*> copies;
+  int status = 0;
+  for (Alias alias : aliases(plan.expected, plan.fixed, plan.inputs, data, kinds)) {
+    void* copy;
+    if ((status = cuda.wait()) || (status = cuda.allocate(&copy, alias.bytes))) break;
+    copies.push_back(copy);
+    if ((status = cuda.copy(copy, data[alias.input], alias.bytes)) || (status = cuda.wait())) break;
+    data[alias.input] = copy;
+  }
+  if (!status) status = queue(plan, data, kinds, stream);
+  for (void* copy : copies) cuda.wait(), cuda.release(copy);
+  return status;
+}
+
 // Gives CUDA's error, or 0.
-extern "C" int Run(const Plan* plan, void** data, const int8_t* kinds, void* stream) {
-  if (plan->on_cpu) plan->on_cpu(data, kinds, plan->chunks);
+extern "C" int Run(const Plan* plan, void* const* given, const int8_t* kinds, void* stream) {
+  std::vector<void*> data(given, given + plan->inputs);
+  if (plan->on_cpu) run_on_cpu(*plan, data.data(), kinds);
   if (!plan->kernel_count) return 0;
   if (int status = plan->driver->push(plan->driver->context)) return status;
-  int status = queue(*plan, data, kinds, stream);
+  int status = run_on_gpu(*plan, data.data(), kinds, stream);
   void* context;
   plan->driver->pop(&context);
   return status;
 }
 
-// MindSpore turns it into a RuntimeError.
-struct Refusal : std::exception {
+// Python gets a RuntimeError for a `std::runtime_error`, and a ValueError for an invalid argument.
+template <class Base> struct Failure : Base {
   char message[1024];
-  template <class... Values> explicit Refusal(const char* format, Values... values) {
+  template <class... Values> explicit Failure(const char* format, Values... values) : Base("") {
     snprintf(message, sizeof message, format, values...);
   }
   const char* what() const noexcept override { return message; }
 };
+typedef Failure<std::runtime_error> Refusal;
+typedef Failure<std::invalid_argument> Misfit;
 
-static Refusal misfit(const char* name, const Expected& wanted, int dtype, int64_t count) {
-  return Refusal("%s was %s with %lld elements when the optimizer was built, and is now %s with %lld",
-                 name, DTYPE_NAMES[wanted.dtype], (long long)elements(wanted.shape(), wanted.rank),
-                 dtype < DTYPES ? DTYPE_NAMES[dtype] : "of another dtype", (long long)count);
+static Misfit misfit(const char* name, const Expected& wanted, int dtype, int64_t count) {
+  return Misfit("%s was %s with %lld elements when the optimizer was built, and is now %s with %lld",
+                name, DTYPE_NAMES[wanted.dtype], (long long)elements(wanted.shape(), wanted.rank),
+                dtype < DTYPES ? DTYPE_NAMES[dtype] : "of another dtype", (long long)count);
 }
 
 // A graph gives the shapes that it was compiled for, even after a Parameter got other memory.
@@ -159,7 +194,7 @@ static const Plan& plan_of(const int64_t* key) {
   pthread_mutex_unlock(&plans_lock);
   if (plan && !plan->retired) return *plan;
   throw Refusal("this graph was compiled %s; build the training step again",
-                plan ? "before add_param_group" : "for an optimizer that this process lacks");
+                plan ? "before add_param_group or another change to the optimizer" : "for an optimizer that this process lacks");
 }
 
 // What a graph calls. The first input is the plan's ticket.

@@ -35,11 +35,17 @@ class Job:
 def launch(ranks, cases, folder, limit=900):
     """`cases` maps a name to a function of `cases.py` and its keyword arguments."""
     (folder / "cases.json").write_text(json.dumps(cases))
+    script = [str(Path(__file__).with_name("rank.py")), str(folder)]
+    return Job(folder, ranks, msrun(ranks, script, folder, limit))
+
+
+def msrun(ranks, words, folder, limit=300):
+    """The exit status. Each rank's log is in `folder`."""
     programs = Path(sys.executable).parent  # msrun starts whichever `python` comes first.
     environment = {
         **os.environ,
         "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
         "MS_WORKER_IP": LOOPBACK,
         "MS_NODE_TIMEOUT": "15",  # How long the scheduler outlives a dead rank.
     }
@@ -53,22 +59,21 @@ def launch(ranks, cases, folder, limit=900):
         f"--master_port={_free_port()}",
         f"--log_dir={folder}",
         "--join=True",
-        str(Path(__file__).with_name("rank.py")),
-        str(folder),
+        *words,
     ]
     with (folder / "msrun.out").open("w") as output:
-        msrun = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
+        job = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
     try:
-        return Job(folder, ranks, msrun.wait(limit))
+        return job.wait(limit)
     except subprocess.TimeoutExpired:
         pytest.fail(f"the job hung for {limit} s:\n{_logs(folder)}", pytrace=False)
     finally:
-        if msrun.poll() is None:  # Its workers are in sessions of their own.
-            parent = psutil.Process(msrun.pid)
+        if job.poll() is None:  # Its workers are in sessions of their own.
+            parent = psutil.Process(job.pid)
             for process in [*parent.children(recursive=True), parent]:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
-            msrun.wait()
+            job.wait()
 
 
 def _free_port():

@@ -1,0 +1,42 @@
+"""`ms-optim run`: a script, with MindSpore's optimizers replaced."""
+
+from __future__ import annotations
+
+import argparse
+import atexit
+import logging
+import os
+import runpy
+import sys
+
+from ms_optim.replacing import names
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", action="store_true", help="the script is a module, as in python -m")
+    parser.add_argument("script", nargs=argparse.PARSER, help="the script, and then its arguments")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    script = arguments.script[0]
+    if not arguments.m and not os.path.exists(script):
+        sys.exit(f"ms-optim: error: there is no script {script!r}")
+    names.LOGGER.addHandler(logging.StreamHandler())
+    names.LOGGER.setLevel(logging.INFO)
+    names.LOGGER.propagate = False  # Or a script that logs would show each line twice.
+    names.install()
+    atexit.register(_say_if_idle, os.getpid())
+    sys.argv = arguments.script
+    sys.path[0] = os.getcwd() if arguments.m else os.path.dirname(os.path.realpath(script))
+    if arguments.m:
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(script, run_name="__main__")
+    return 0
+
+
+def _say_if_idle(process: int) -> None:
+    if os.getpid() == process and not names.has_replaced_any():
+        names.LOGGER.info(
+            "ms_optim: replaced nothing; the script built no optimizer of MindSpore's"
+        )

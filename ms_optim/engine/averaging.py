@@ -1,0 +1,80 @@
+"""Puts averaged weights into the network, and keeps a run from going on with them."""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ms_optim.backends import memory, transfer
+from ms_optim.engine import readout
+from ms_optim.engine.built import Built
+from ms_optim.engine.interrupts import uninterrupted
+from ms_optim.state.saved import StateError
+
+
+def _checksum(arrays: Iterable[np.ndarray]) -> int:
+    total = 0
+    for array in arrays:
+        total = zlib.crc32(array.tobytes(), total)
+    return total >> 1  # Checkpoints take int32.
+
+
+class Averaging:
+    def __init__(self, built: Built) -> None:
+        self._built = built
+        self._weights = [parameter for _, parameter in built.request.parameters]
+        self._own: dict[int, np.ndarray] | None = None  # The training weights, while they are out.
+        self.suspected: int | None = None  # The mark of a state that was loaded.
+
+    @contextlib.contextmanager
+    def swapped(self) -> Iterator[None]:
+        if self._own is not None:  # They are in already.
+            yield
+            return
+        averages, weights = readout.averaged_weights(self._built), self._weights
+        if not averages:
+            title = self._built.request.declaration.name
+            raise ValueError(f"{title} keeps no average of the weights; pass ema=")
+        own = {index: transfer.read(weights[index]).copy() for index in averages}
+        try:
+            self._own = own
+            for index, average in averages.items():
+                dtype = memory.DTYPE_NAMES[weights[index].dtype]
+                transfer.write(weights[index], memory.from_float32(average, dtype))
+            yield
+        finally:
+            with uninterrupted():
+                for index, values in own.items():
+                    transfer.write(weights[index], values)
+                self._own = None
+
+    def refuse(self, what: str) -> None:
+        if self._own is not None:
+            raise RuntimeError(
+                f"{what} inside averaged() would mix the training state with the averaged "
+                "weights; there, only evaluate or save the network"
+            )
+
+    def mark(self) -> int | None:
+        """For a state that is saved while the averaged weights are in: their checksum."""
+        if self._own is None:
+            return None
+        now = [each.asnumpy() for each in self._weights]
+        training = (self._own.get(index, values) for index, values in enumerate(now))
+        return None if _checksum(training) == _checksum(now) else _checksum(now)
+
+    def check(self, mark: int | None) -> None:
+        is_due = mark is not None and self._own is None
+        if is_due and mark == _checksum(each.asnumpy() for each in self._weights):
+            raise StateError(
+                "these are the weights from inside averaged(), and a run cannot resume from "
+                "them; load the training weights"
+            )
+
+    def before_a_step(self) -> None:
+        self.refuse("a step")
+        self.check(self.suspected)  # The weights may have been loaded after the state.
+        self.suspected = None

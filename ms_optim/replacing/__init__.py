@@ -1,0 +1,1 @@
+"""Our classes under MindSpore's names."""

@@ -1,0 +1,178 @@
+"""Translates torch's arguments and groups for one of our optimizers. It holds no mathematics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import ClassVar
+
+import mindspore as ms
+
+from ms_optim.engine.loading import Loading
+from ms_optim.engine.optimizer import Gradients, Optimizer
+from ms_optim.engine.rates import Rates
+from ms_optim.language.rule import Settings
+from ms_optim.protocols import Tensor
+from ms_optim.settings import checks
+from ms_optim.settings.declaration import Argument, Declaration, Stock, StockState
+from ms_optim.settings.groups import as_list
+from ms_optim.settings.options import MODIFIERS
+from ms_optim.settings.request import Request
+from ms_optim.torch_style.groups import ParamGroup
+
+_UNSET = 0.0  # Of `initial_lr`, which schedulers put into a group, and checkpoints keep.
+
+
+class TorchStyle(Optimizer):
+    """Goes before one of our classes among the bases."""
+
+    _names: ClassVar[Mapping[str, str | tuple[str, str]]] = {}  # Ours for torch's, if they differ.
+    _fixed: ClassVar[Settings] = {}  # What makes our rule torch's.
+    _state_names: ClassVar[Mapping[str, str]] = {}  # Theirs for ours.
+    _count_name: ClassVar[str | None] = "step_t"
+
+    def _declared(self) -> Declaration:
+        own = super()._declared()
+        names, states = self._state_names, own.rule.states
+        renamed = tuple(
+            replace(each, attribute=names[each.name], prefix=f"{names[each.name]}.")
+            if each.name in names
+            else each
+            for each in states
+        )
+        aliases = {each.prefix or f"{each.name}.": each.name for each in states}
+        derived = [each for each in own.stock.derived if each.shape is None]
+        if name := self._count_name:
+            derived.append(StockState(name, name, lambda now: now("updates"), (), "int32"))
+        return replace(
+            own,
+            arguments={**own.arguments, "initial_lr": Argument(checks.NON_NEGATIVE, _UNSET)},
+            rule=replace(own.rule, states=renamed),
+            stock=Stock(exempts_norm_layers=False, derived=tuple(derived)),
+            imports=replace(own.imports, prefixes={**own.imports.prefixes, **aliases}),
+        )
+
+    def _configure_as_torch(self, arguments: Settings) -> None:
+        """`arguments` are the `locals()` of `__init__`."""
+        skipped = ("self", "params", "options", "__class__")
+        defaults = {name: value for name, value in arguments.items() if name not in skipped}
+        self.__dict__["defaults"] = defaults
+        listed = as_list("params", arguments["params"])
+        groups = listed if listed and isinstance(listed[0], Mapping) else [{"params": listed}]
+        settings = {**self._fixed, **arguments["options"], **self._translated(defaults)}
+        settings["learning_rate"] = settings.pop("lr")
+        Optimizer.__init__(self, list(map(self._as_our_group, groups)), settings)
+        self._show_groups(groups)
+
+    def _read_request(self, params: object, given: Settings) -> Request:
+        return replace(super()._read_request(params, given), as_stock=True, all_live=True)
+
+    def _translated(self, given: Mapping[str, object]) -> dict[str, object]:
+        """By our names, and checked. Any other key is the user's own, as torch allows."""
+        known, ours = {**self._declared().arguments, **MODIFIERS}, {}
+        for key, value in given.items():
+            names = self._names.get(key, key)
+            if isinstance(names, str):
+                pairs: Iterable[tuple[str, object]] = [(names, value)] * (names in known)
+            elif not isinstance(value, Sequence) or len(value) != 2:
+                raise checks.WrongKindError(f"{key} must be two numbers, got {value!r}")
+            else:
+                pairs = zip(names, value)
+            for name, each in pairs:
+                check = known[name].check
+                ours[name] = (check.number if isinstance(check, checks.Range) else check)(key, each)
+        return ours
+
+    def _as_our_group(self, group: object) -> object:
+        if not isinstance(group, Mapping) or "params" not in group:
+            return group  # Reading it says what is wrong.
+        params = group["params"]
+        listed = [params] if isinstance(params, ms.Parameter) else as_list("params", params)
+        return {"params": listed, **self._translated(group)}
+
+    def _show_groups(self, added: Sequence[Mapping[str, object]] = ()) -> None:
+        """Make `param_groups` and its like say what the next step will use."""
+        shown = self.__dict__.setdefault("param_groups", [])
+        for given in added:
+            shown.append(ParamGroup(partial(self._change, len(shown)), {**self.defaults, **given}))
+        rates = Rates(self._built)
+        for group, ours in zip(shown, self._request.groups):
+            now = {**ours.settings, **rates.numbers_of(ours)}
+            group.show({"params": list(ours.parameters)})
+            for key in group.keys() - {"lr"} | {"initial_lr"} if ours.parameters else ():
+                names = self._names.get(key, key)
+                if isinstance(names, tuple):
+                    group.show({key: tuple(now[name] for name in names)})
+                elif names in now and (key in group or now[names] != _UNSET):
+                    group.show({key: now[names]})
+            if (rate := self._view.held_rate(ours)) is not None:
+                group.show({"lr": rate})
+            elif not isinstance(group["lr"], ms.Parameter):  # An empty group's is never read.
+                group.show({"lr": ms.Parameter(float(group["lr"]), f"unused_rate_{ours.number}")})
+        self.__dict__.update(
+            lrs=[group["lr"] for group in shown],
+            group_start_id=list(accumulate((len(group["params"]) for group in shown), initial=0)),
+        )
+
+    def _change(self, index: int, changes: dict[str, object]) -> None:
+        group, ours = self.param_groups[index], self._request.groups[index]
+        if "params" in changes and list(map(id, as_list("params", changes["params"]))) != list(
+            map(id, ours.parameters)
+        ):
+            raise ValueError("a group keeps its parameters; add others with add_param_group")
+        settings, rates = self._translated(changes), Rates(self._built)
+        numbers = {name: value for name, value in settings.items() if isinstance(value, float)}
+        request = self._request.with_settings({**rates.numbers_of(ours), **settings}, ours.number)
+        # A flag, such as `amsgrad`, chooses other code.
+        if any(ours.settings[name] != settings[name] for name in settings.keys() - numbers.keys()):
+            self._rebuild(request)
+        Rates(self._built).set_numbers(ours, numbers)
+        group.show({key: value for key, value in changes.items() if key not in ("lr", "params")})
+        if "initial_lr" in changes:
+            group.show({"initial_lr": settings["initial_lr"]})
+        if "lr" in changes and not ours.parameters:
+            group["lr"].set_data(settings["lr"])
+
+    def _set_setting(self, name: str, value: object) -> None:
+        raise AttributeError(f"set {name} through param_groups")
+
+    def add_param_group(self, param_group: Mapping[str, object]) -> None:
+        """Add parameters, with settings of their own. Their gradients go last."""
+        super().add_param_group(self._as_our_group(param_group))  # type: ignore[arg-type]
+        self._show_groups([param_group])
+
+    def step(self, gradients: Gradients) -> Tensor:
+        """The same as `opt(gradients)`."""
+        return self(gradients)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """There is nothing to clear: MindSpore returns new gradients from each backward pass."""
+
+    @property
+    def state(self) -> dict[ms.Parameter, dict[str, ms.Parameter]]:
+        """Each parameter's state, by name."""
+        state: dict[ms.Parameter, dict[str, ms.Parameter]] = {each: {} for each in self.parameters}
+        for entry in self._assembled.stored:
+            if entry.role.is_the_rules:
+                window = self._assembled.windows[entry.key].handed_out()
+                state[self.parameters[entry.member]][entry.attribute] = window
+        return state
+
+    def _prepare_loading(self, state: object, *args: object, **kwargs: object) -> Loading:
+        if isinstance(state, Mapping) and isinstance(state.get("param_groups"), Sequence):
+            groups = [{**each, **self._translated(each)} for each in state["param_groups"]]
+            state = {**state, "param_groups": groups}
+        loading = super()._prepare_loading(state, *args, **kwargs)  # type: ignore[arg-type]
+
+        def finish() -> None:
+            loading.finish()
+            self._show_groups()
+
+        return replace(loading, finish=finish)
+
+    def __setstate__(self, state: tuple) -> None:
+        groups = state[-1][0].pop("param_groups")  # As plain dicts.
+        super().__setstate__(state)
+        self._show_groups(groups)

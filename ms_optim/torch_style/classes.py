@@ -1,0 +1,260 @@
+"""Each class is ours of the same rule, with the arguments and defaults of `torch.optim`'s."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import ClassVar
+
+from mindspore.experimental import optim as stock
+
+from ms_optim.arguments import Params
+from ms_optim.language import Functions, Scope, X, with_settings
+from ms_optim.optimizers import adagrad, adam, adam_family, rmsprop, sgd, sign
+from ms_optim.settings.declaration import Argument, Declaration
+from ms_optim.torch_style.base import TorchStyle
+
+Pair = tuple[float, float]
+_BETAS = {"betas": ("beta1", "beta2")}
+
+
+class SGD(TorchStyle, sgd.SGD, stock.SGD):
+    """`torch.optim.SGD`; see `ms_optim.SGD`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        **options: object,
+    ) -> None:
+        self._configure_as_torch(locals())
+
+    _count_name = None
+
+
+class Adam(TorchStyle, adam.Adam, stock.Adam):
+    """`torch.optim.Adam`; see `ms_optim.Adam`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        **options: object,
+    ) -> None:
+        self._configure_as_torch(locals())
+
+    _names: ClassVar = {**_BETAS, "amsgrad": "use_amsgrad"}
+    _fixed: ClassVar = {"eps_after_correction": True}
+    _state_names: ClassVar = {"m": "exp_avg", "v": "exp_avg_sq", "vhat": "max_exp_avg_sq"}
+    _count_name = "state_step"
+
+
+class AdamW(TorchStyle, adam.AdamW, stock.AdamW):
+    """`torch.optim.AdamW`; see `ms_optim.AdamW`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        **options: object,
+    ) -> None:
+        self._configure_as_torch(locals())
+
+    _names = _BETAS
+    _count_name = "state_step"
+
+
+class FusedAdamW(AdamW):
+    """`AdamW`, under the name that `mindspore.mint.optim` has for a fused one."""
+
+
+class Adamax(TorchStyle, adam_family.AdaMax, stock.Adamax):
+    """`torch.optim.Adamax`; see `ms_optim.AdaMax`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 2e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+        **options: object,
+    ) -> None:
+        self._configure_as_torch(locals())
+
+    _names = _BETAS
+    _fixed: ClassVar = {"eps_in_max": True}
+    _state_names: ClassVar = {"m": "exp_avg", "v": "exp_inf"}
+
+
+class NAdam(TorchStyle, adam_family.NAdam, stock.NAdam):
+    """`torch.optim.NAdam`; see `ms_optim.NAdam`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 2e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        maximize: bool = False,
+        **options: object,
+    ) -> None:
+        self._configure_as_torch(locals())
+
+    _names = _BETAS
+
+
+class RAdam(TorchStyle, adam_family.RAdam, stock.RAdam):
+    """`torch.optim.RAdam`; see `ms_optim.RAdam`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: Pair = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        *,
+        maximize: bool = False,
+        **options: object,
+    ) -> None:
+        self._configure_as_torch(locals())
+
+    _names = _BETAS
+
+
+class ASGD(TorchStyle, sgd.ASGD, stock.ASGD):
+    """`torch.optim.ASGD`; see `ms_optim.ASGD`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: float = 0.0,
+        maximize: bool = False,
+        **options: object,
+    ) -> None:
+        self._configure_as_torch(locals())
+
+    _state_names: ClassVar = {"ax": "ax"}
+
+
+class Adagrad(TorchStyle, adagrad.Adagrad, stock.Adagrad):
+    """`torch.optim.Adagrad`; see `ms_optim.Adagrad`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        *,
+        maximize: bool = False,
+        **options: object,
+    ) -> None:
+        self._configure_as_torch(locals())
+
+    _names: ClassVar = {"initial_accumulator_value": "accum"}
+    _fixed: ClassVar = {"eps_in_root": False}
+
+
+class Adadelta(TorchStyle, adagrad.Adadelta, stock.Adadelta):
+    """`torch.optim.Adadelta`; see `ms_optim.Adadelta`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+        **options: object,
+    ) -> None:
+        self._configure_as_torch(locals())
+
+    _names: ClassVar = {"eps": "epsilon"}
+    _count_name = None
+
+
+class RMSprop(TorchStyle, rmsprop.RMSProp, stock.RMSprop):
+    """`torch.optim.RMSprop`; see `ms_optim.RMSProp`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        maximize: bool = False,
+        **options: object,
+    ) -> None:
+        self._configure_as_torch(locals())
+
+    _names: ClassVar = {"alpha": "decay", "eps": "epsilon"}
+    _fixed: ClassVar = {"convention": "torch"}
+    _state_names: ClassVar = {"mean_square": "mean_square", "mean_grad": "mean_grad"}
+    _count_name = None
+
+
+class Rprop(TorchStyle, sign.Rprop, stock.Rprop):
+    """`torch.optim.Rprop`; see `ms_optim.Rprop`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        etas: Pair = (0.5, 1.2),
+        step_sizes: Pair = (1e-6, 50),
+        *,
+        maximize: bool = False,
+        **options: object,
+    ) -> None:
+        self._configure_as_torch(locals())
+
+    _names: ClassVar = {"etas": ("shrink", "grow"), "step_sizes": ("least", "most")}
+
+    def _declared(self) -> Declaration:
+        """With each pair as two numbers, which can change without a new build."""
+        own = super()._declared()
+
+        def rule(F: Functions, p: X, g: X, s: Scope) -> X:
+            pairs = {"etas": (s.shrink, s.grow), "step_sizes": (s.least, s.most)}
+            return sign.Rprop.rule(F, p, g, with_settings(s, **pairs))
+
+        ranges = zip(("shrink", "grow", "least", "most"), (*sign.ETAS, *sign.STEP_SIZES))
+        arguments = {**own.arguments, **{name: Argument(check) for name, check in ranges}}
+        return replace(own, arguments=arguments, rule=replace(own.rule, update=rule))

@@ -1,0 +1,228 @@
+"""`torch_style` against `torch.optim` itself."""
+
+import inspect
+import json
+import warnings
+
+import mindspore as ms
+import pytest
+import torch
+from mindspore import nn
+from mindspore.experimental import optim as experimental
+
+import ms_optim
+from ms_optim import torch_style
+from ms_optim.backends.fused import cache
+from ms_optim.torch_style import lr_scheduler
+from tests import regression, support
+from tests.table.torch_style import SETTINGS
+
+
+def sequential(module, opt):
+    parts = [
+        module.LinearLR(opt, 0.2, 1.0, 4),
+        module.MultiStepLR(opt, [2, 5], 0.5),
+        module.CosineAnnealingLR(opt, 6),
+    ]
+    return module.SequentialLR(opt, parts, [4, 13])
+
+
+def cyclic(module, opt):
+    still = {} if module is lr_scheduler else {"cycle_momentum": False}
+    return module.CyclicLR(opt, 0.01, [0.05, 0.03], 3, 4, "triangular2", **still)
+
+
+SCHEDULERS = {
+    "StepLR": lambda module, opt: module.StepLR(opt, 3, 0.7),
+    "MultiStepLR": lambda module, opt: module.MultiStepLR(opt, [2, 12, 12], 0.7),
+    "ExponentialLR": lambda module, opt: module.ExponentialLR(opt, 0.9),
+    "LinearLR": lambda module, opt: module.LinearLR(opt, 0.25, 0.9, 14),
+    "ConstantLR": lambda module, opt: module.ConstantLR(opt, 0.5, 13),
+    "PolynomialLR": lambda module, opt: module.PolynomialLR(opt, 16, 2.0),
+    "LambdaLR": lambda module, opt: module.LambdaLR(
+        opt, [lambda e: [1, 0.5][e % 2], lambda e: 0.9**e]
+    ),
+    "MultiplicativeLR": lambda module, opt: module.MultiplicativeLR(opt, lambda e: 0.8 + e / 100),
+    "CosineAnnealingLR": lambda module, opt: module.CosineAnnealingLR(opt, 14, 0.001),
+    "CosineAnnealingWarmRestarts": lambda module, opt: module.CosineAnnealingWarmRestarts(
+        opt, 4, 2
+    ),
+    "CyclicLR": cyclic,
+    "SequentialLR": sequential,
+    "ReduceLROnPlateau": lambda module, opt: module.ReduceLROnPlateau(
+        opt, "min", 0.5, 2, cooldown=1, min_lr=0.004
+    ),
+}
+
+
+def groups(params):
+    return [{"params": params[:2]}, {"params": params[2:], "lr": 0.01}]
+
+
+def advance(scheduler, number):
+    scheduler.step(*[max(1.0, 5.0 - number)] * ("Plateau" in type(scheduler).__name__))
+
+
+def by_torch(name, make):
+    weights = [torch.nn.Parameter(torch.tensor(array)) for array in support.random_arrays()]
+    optimizer = getattr(torch.optim, name)(groups(weights), lr=0.02, **SETTINGS[name])
+    scheduler, rates = make(torch.optim.lr_scheduler, optimizer), []
+    for number in range(20):
+        for weight, gradient in zip(weights, support.gradient_arrays(number)):
+            weight.grad = torch.tensor(gradient)
+        optimizer.step()
+        advance(scheduler, number)
+        rates.append([group["lr"] for group in optimizer.param_groups])
+    return [each.detach().numpy() for each in weights], rates
+
+
+def check_against_torch(name, make, folder, **options):
+    def build():
+        cls = getattr(torch_style, name)
+        optimizer = cls(groups(support.parameters()), lr=0.02, **SETTINGS[name], **options)
+        return optimizer, make(lr_scheduler, optimizer), support.stepper(optimizer)
+
+    (optimizer, scheduler, step), rates = build(), []
+    for number in range(20):
+        if number == 10:
+            saved, counters = (
+                support.through_a_file(optimizer, folder),
+                json.dumps(scheduler.state_dict()),
+            )
+            optimizer, scheduler, step = build()
+            assert ms.load_param_into_net(optimizer, saved) == ([], [])
+            scheduler.load_state_dict(json.loads(counters))
+        step(support.gradient_arrays(number))
+        advance(scheduler, number)
+        rates.append([float(group["lr"]) for group in optimizer.param_groups])
+        assert [float(rate) for rate in scheduler.get_last_lr()] == rates[-1]
+    weights, expected = by_torch(name, make)
+    support.assert_close(rates, expected, 1e-7)
+    support.assert_close(support.values(optimizer.parameters), weights)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_each_class_equals_torchs_under_each_scheduler(name, tmp_path):
+    for make in SCHEDULERS.values():
+        check_against_torch(name, make, tmp_path)
+
+
+def test_a_scheduler_reaches_a_step_on_every_path(mode, backend, tmp_path):
+    check_against_torch("AdamW", SCHEDULERS["CosineAnnealingLR"], tmp_path, backend=backend)
+
+
+def test_the_schedulers_are_mindspores():
+    assert {*SCHEDULERS, "LRScheduler"} == set(lr_scheduler.__all__)
+    for name in lr_scheduler.__all__:
+        assert issubclass(getattr(lr_scheduler, name), getattr(experimental.lr_scheduler, name))
+
+
+@pytest.mark.parametrize("name", ["MultiStepLR", "CosineAnnealingWarmRestarts"])
+def test_a_scheduler_can_be_sent_to_an_epoch(name):
+    theirs = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], 1)
+    ours = torch_style.SGD(support.parameters(), 1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        SCHEDULERS[name](torch.optim.lr_scheduler, theirs).step(13)
+    SCHEDULERS[name](lr_scheduler, ours).step(13)
+    assert float(ours.lrs[0]) == pytest.approx(theirs.param_groups[0]["lr"])
+
+
+def test_a_scheduler_resumes_from_last_epoch_and_steps_in_a_graph():
+    first, second = (torch_style.SGD(support.parameters(), 1) for _ in "ab")
+    scheduler = lr_scheduler.LambdaLR(first, lambda epoch: 1 / (epoch + 1))
+
+    @ms.jit
+    def advance_in_a_graph():
+        return scheduler.step()
+
+    for _ in range(3):
+        advance_in_a_graph()
+    second.load_state_dict(first.state_dict())
+    lr_scheduler.LambdaLR(second, lambda epoch: 1 / (epoch + 1), last_epoch=3)
+    assert [float(first.lrs[0]), float(second.lrs[0])] == pytest.approx([1 / 4, 1 / 5])
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_arguments_and_defaults_are_torchs(name):
+    ours = inspect.signature(getattr(torch_style, name).__init__).parameters
+    theirs = inspect.signature(getattr(torch.optim, name).__init__).parameters
+    stock = list(inspect.signature(getattr(experimental, name).__init__).parameters)
+    assert all(ours[key].default == theirs[key].default for key in list(ours)[2:-1])
+    assert [key for key in ours if key in stock] == stock
+    optimizer = getattr(torch_style, name)(support.parameters())
+    assert isinstance(optimizer, ms_optim.Optimizer) and isinstance(
+        optimizer, getattr(experimental, name)
+    )
+    assert optimizer.param_groups[0].keys() == {"params", *optimizer.defaults}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("AdamW", {"betas": (0.5, 0.6), "weight_decay": 0.3, "eps": 0.1}),
+        ("Rprop", {"etas": (0.2, 2.0)}),
+    ],
+)
+def test_a_changed_setting_reaches_a_compiled_step(name, changes, mode, backend, monkeypatch):
+    weights = [torch.nn.Parameter(torch.tensor(array)) for array in support.random_arrays()]
+    theirs = getattr(torch.optim, name)(groups(weights))
+    ours = getattr(torch_style, name)(groups(support.parameters()), backend=backend)
+    step = support.stepper(ours)
+    for number in range(4):
+        if number == 2:
+            compiled = support.compiled_graphs()
+            monkeypatch.setattr(cache, "built", None)
+            for optimizer in (theirs, ours):
+                optimizer.param_groups[0].update(changes)
+                optimizer.param_groups[1]["lr"] *= 3
+        for weight, gradient in zip(weights, support.gradient_arrays(number)):
+            weight.grad = torch.tensor(gradient)
+        theirs.step()
+        step(support.gradient_arrays(number))
+    support.assert_close(
+        support.values(ours.parameters), [each.detach().numpy() for each in weights]
+    )
+    assert support.compiled_graphs() <= compiled
+
+
+def test_groups_and_flags_can_change():
+    a, b = support.parameter([1], "gamma"), support.parameter([1], "b")
+    optimizer = torch_style.SGD([a], 0.5, weight_decay=1)
+    optimizer.param_groups[0]["lr"] = 0.25
+    optimizer.add_param_group({"params": b, "weight_decay": 0, "name": "head"})
+    optimizer.param_groups[1]["maximize"] = True
+    optimizer.zero_grad()
+    optimizer.step((support.tensor([1]), support.tensor([1])))
+    assert support.numbers([a, b]).tolist() == [0.5, 1.5]
+    assert optimizer.param_groups[1]["name"] == "head" and optimizer.defaults["lr"] == 0.5
+    assert optimizer.state[b].keys() == {"accum"} and "Parameter Group 1" in repr(optimizer)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"eps": 0.5, "betas": (0.5, 1.5)}, "betas must be in"),
+        ({"betas": 0.9}, "betas must be two numbers"),
+        ({"lr": [0.1]}, "lr must be a number"),
+        ({"params": []}, "keeps its parameters"),
+    ],
+)
+def test_a_bad_change_is_refused_whole(changes, message):
+    optimizer = torch_style.AdamW(support.parameters())
+    before = support.state_of(optimizer)
+    with pytest.raises((ValueError, TypeError), match=message):
+        optimizer.param_groups[0].update(changes)
+    support.assert_same(support.state_of(optimizer), before)
+    assert optimizer.param_groups[0]["eps"] == 1e-8
+
+
+def test_model_trains_with_it(mode):
+    def fitted(build):
+        network = regression.network()
+        halve = ms.train.LearningRateScheduler(lambda rate, _: rate * 0.9)
+        model = ms.Model(network, nn.MSELoss(), build(network.trainable_params(), 0.05))
+        model.train(2, regression.batches(), callbacks=halve)
+        return support.values(network.trainable_params())
+
+    support.assert_close(fitted(torch_style.AdamW), fitted(ms_optim.AdamW))
