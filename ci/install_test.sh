@@ -15,7 +15,7 @@ git clone --quiet "$root" source
 "$PYTHON" -m venv empty
 empty/bin/python -m pip install --quiet dist/*.whl
 empty/bin/ms-optim doctor
-for command in schedule kge bench; do empty/bin/ms-optim "$command" --help >/dev/null; done
+for command in run schedule kge bench; do empty/bin/ms-optim "$command" --help >/dev/null; done
 sed -n '/^```python$/,/^```$/{/^```/!p}' source/README.md >readme.py
 empty/bin/python readme.py | grep "AdamW after 80 updates"
 

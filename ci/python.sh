@@ -4,7 +4,7 @@ if [ -z "${PYTHON:-}" ]; then
   PYTHON=$PWD/.venv/bin/python
   if [ ! -x "$PYTHON" ]; then
     for candidate in python3 python3.12 python3.11 python3.10 ""; do
-      [ -n "$candidate" ] || { echo "MindSpore 2.10 needs Python 3.10 to 3.12" >&2; exit 1; }
+      [ -n "$candidate" ] || { echo "ms_optim needs Python 3.10 to 3.12" >&2; exit 1; }
       "$candidate" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))' \
         2>/dev/null && break
     done

@@ -3,13 +3,42 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-device=cpu
-case "${1:-}" in
-  cpu | gpu) device=$1 && shift ;;
-  "" | -*) ;;
-  *) echo "usage: ci/test.sh [cpu|gpu] [--sample] [--full] [--slow] [pytest's options]" >&2 && exit 2 ;;
-esac
+usage() {
+  echo "usage: ci/test.sh [cpu|gpu] [MindSpore's version] [--sample] [--full] [--slow] [pytest's options]" >&2
+  exit 2
+}
+device=cpu version=
+while [ $# -gt 0 ]; do
+  case $1 in
+    cpu | gpu) device=$1 ;;
+    [0-9]*.[0-9]*) version=$1 ;;
+    -*) break ;;
+    *) usage ;;
+  esac
+  shift
+done
 . ci/python.sh test
+
+# Packages in a folder of their own, so that one environment serves every version.
+install_aside() {
+  folder=$PWD/.venv/aside/$1 && shift
+  if [ "$(cat "$folder/installed" 2>/dev/null)" != "$*" ]; then
+    rm -rf "$folder"
+    "$PYTHON" -m pip install --quiet --no-deps --target "$folder" "$@" && echo "$*" >"$folder/installed"
+  fi
+}
+if [ -n "$version" ]; then
+  install_aside "mindspore-$version" "mindspore==$version"
+  export PYTHONPATH=$PYTHONPATH:$folder
+fi
+if [ -z "${MS_OPTIM_TOOLKITS+set}" ]; then
+  if install_aside toolkits mindcv==0.3.0 mindyolo==0.5.0 mindone==0.5.0 PyYAML omegaconf==2.4.0 \
+    opencv-python-headless==4.11.0.86 "setuptools<81" ml_dtypes==0.5.1; then
+    export MS_OPTIM_TOOLKITS=$folder
+  else
+    echo "The toolkits could not be installed, so their tests are skipped" >&2
+  fi
+fi
 
 options=(-q)
 # The quick tests come last, so that the two workers end together.

@@ -100,6 +100,10 @@ class Attributes(hooks.Hooks):
 
     def _set_state(self, name: str, value: object) -> None:
         """A subclass may make its own, as in float32 for float16 weights. Ours takes the values."""
+        if isinstance(value, list) and not value:  # It is about to be filled, and assigned again.
+            self.__dict__[name] = value
+            return
+        self.__dict__.pop(name, None)
         windows = self._assembled.attributes[name]
         values: Sequence[ms.Tensor] = value if isinstance(value, (tuple, list)) else [value]
         if len(values) != len(windows):

@@ -184,17 +184,22 @@ class Rates:
         first, keys = self._scalars.initial[name], [key for key in keys if key in saved]
         if first.ndim and not self._request.as_stock:
             return None  # A list is a schedule, and so the constructor's.
-        fitting = [key for key in keys if saved.peek(key).size == first.size]
+        fitting = [
+            key
+            for key in keys
+            if saved.peek(key).size == first.size
+            and (first.ndim or RATE not in key or key.replace(RATE, FACTOR) not in saved)
+        ]
         values = [saved.amount(key, first.shape, first.dtype.name) for key in fitting]
-        if len(fitting) < len(keys):
-            carried.notes.append(f"{name!r} has another length than was saved, and stays as given")
-        elif any(not np.array_equal(value, values[0]) for value in values):
-            saved.doubts.append(
-                listing(f"the parameters of {name!r} come from groups that differ in", keys)
+        if unfit := [key for key in keys if key not in fitting]:
+            carried.notes.append(
+                listing(f"{name!r} has another length or kind than the saved", unfit)
             )
-        elif values:
-            return values[0]
-        return None
+        if any(not np.array_equal(value, values[0]) for value in values):
+            differing = f"the parameters of {name!r} come from groups that differ in"
+            saved.doubts.append(listing(differing, fitting))
+            return None
+        return values[0] if values else None
 
     def load(self, carried: Carried) -> None:
         """`global_step` must be in place."""

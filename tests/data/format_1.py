@@ -1,5 +1,8 @@
-"""The run that format_1.ckpt was saved from. Never write those files again: they stand for what
-users have stored. A new format gets a fixture of its own beside them."""
+"""The runs that the stored checkpoints come from. Never write those files again: they stand for
+what users have stored. A new format gets a fixture of its own beside them.
+
+format_1.ckpt and format_2.ckpt are `save`'s. format_1_shards is `save_shards`'s, on two ranks.
+"""
 
 import mindspore as ms
 import numpy as np
@@ -33,11 +36,22 @@ def continued(optimizer):
     return [*weights, *support.values([*optimizer.ema_weights, *optimizer.master_weights]), scale]
 
 
-def save(stem):
-    optimizer = build()
+def trained(optimizer):
     step = support.stepper(optimizer)
     for number in range(SAVED_AFTER):
         first, second, third = support.gradient_arrays(number)
         step([first, None if number < 2 else second, third])
+    return optimizer
+
+
+def save(stem):
+    optimizer = trained(build())
     ms.save_checkpoint(optimizer, f"{stem}.ckpt")
     np.savez(f"{stem}.npz", *continued(optimizer))
+
+
+def save_shards(folder):
+    optimizer = trained(build(shard=True))
+    optimizer.learning_rate = 0.01
+    ms_optim.save_shards(folder, optimizer)
+    np.savez(f"{folder}.npz", *support.run(optimizer, 5, first=SAVED_AFTER))

@@ -45,7 +45,9 @@ def other_flags(base):
         def __init__(self, *args, **kwargs):
             super().__init__(*args, **kwargs)
             self.decay_flags = (True, False, True)
-            self.moments = self.parameters.clone("moments", "ones")
+            self.moments = []
+            self.moments += self.parameters.clone("moments", "ones")
+            self.moments = ms.ParameterTuple(self.moments)
 
     return Subclass
 
@@ -250,6 +252,20 @@ def test_boost_rebuilds_a_lars_that_runs(classes):
     rebuilt = OptimizerProcess(build()).generate_new_optimizer()
     assert isinstance(rebuilt, nn.LARS) and isinstance(rebuilt, ms_optim.LARS)
     support.assert_same(run(rebuilt, 2), run(build(), 2))
+
+
+def test_all_of_a_steps_parameters_can_be_cloned_and_assigned_back():
+    """As mindcv does around an evaluation of its own average."""
+    unbroken, optimizer = (INSTALLED["Adam"](support.parameters(), [0.1, 0.2]) for _ in "ab")
+    held = ms.ParameterTuple(optimizer.get_parameters())
+    swap = held.clone("swap", "zeros")
+    for number in range(3):
+        run(optimizer, 1, first=number)
+        for targets, sources in ((swap, held), (held, swap)):
+            ops.HyperMap()(ops.assign, targets, sources)
+    support.assert_same(
+        support.state_of(optimizer), (run(unbroken, 3), support.state_of(unbroken))[1]
+    )
 
 
 def test_gradients_by_either_keyword():

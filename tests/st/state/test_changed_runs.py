@@ -139,6 +139,14 @@ def test_groups_can_be_split_but_not_merged_across_rates():
     assert numbers(merged.get_lr()) == near([0.1, 2, 2])
 
 
+@pytest.mark.parametrize("listed", [[0.7], [0.7, 0.8]])
+def test_a_saved_list_gives_nothing_to_a_constant_rate(listed):
+    merged = grouped({"ab": 1})
+    with pytest.warns(UserWarning, match="another length or kind"):
+        merged.load_state_dict(grouped({"a": listed, "b": 0.2}).state_dict())
+    assert numbers(merged.get_lr()) == near([0.2, 0.2])
+
+
 def test_a_callbacks_factor_stays_with_the_groups_that_had_it():
     first = grouped({"a": 0.5}, learning_rate=1.0)
     first.learning_rate = 0.1

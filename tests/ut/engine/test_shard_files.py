@@ -151,3 +151,36 @@ def test_a_dict_of_parameters_saves_compressed_state(tmp_path):
     [moment] = optimizer.exp_avg
     assert moment.asnumpy().any()
     assert_same(values([loaded[moment.name]]), values([moment]))
+
+
+def test_any_wrong_byte_is_named_or_does_no_harm(tmp_path):
+    source = trained(shapes=[(3,)])
+    ms_optim.save_shards(tmp_path, source)
+    [path] = tmp_path.glob("*/*.zip")
+    whole, target, refused = path.read_bytes(), trained(0, 3, shapes=[(3,)]), 0
+    for place in [*range(200), *range(len(whole) - 300, len(whole))]:
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :])
+        try:
+            ms_optim.load_shards(tmp_path, target)
+        except ValueError as error:
+            refused += "is damaged" in str(error)
+        else:
+            assert_same(everything(target), everything(source))
+    assert refused > 200
+
+
+def test_a_save_spares_files_that_it_did_not_write(saved):
+    others = [saved / "shards-000001/rank-notes-of-mine.zip", saved / "shards-000000/manifest.json"]
+    for path in others:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    ms_optim.save_shards(saved, trained())
+    assert [path.read_text() for path in others] == ["mine", "mine"]
+
+
+@pytest.mark.parametrize("text", ['{"name": "my app"}', '{"format": 1, "files": []}', "[]"])
+def test_another_programs_manifest_is_not_replaced(text, tmp_path):
+    (tmp_path / "manifest.json").write_text(text)
+    with pytest.raises(ValueError, match=r"manifest\.json"):
+        ms_optim.save_shards(tmp_path, trained())
+    assert [path.read_text() for path in tmp_path.iterdir()] == [text]

@@ -1,0 +1,117 @@
+"""mindcv, mindyolo and mindone, unedited, under `ms-optim run` and without.
+
+MS_OPTIM_TOOLKITS names the folder that they are installed in; ci/test.sh makes one.
+"""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import mindspore as ms
+import pytest
+import torch
+
+import ms_optim
+from tests import support
+
+FOLDER = os.environ.get("MS_OPTIM_TOOLKITS")
+pytestmark = pytest.mark.skipif(not FOLDER, reason="MS_OPTIM_TOOLKITS names no folder")
+
+
+def results(toolkit, mode, folder, *others, installed=False):
+    script = Path(__file__).parent / f"toolkits/train_{toolkit}.py"
+    python = [sys.executable, *["-m", "ms_optim", "run"] * installed]
+    path = os.pathsep.join([str(support.ROOT), os.environ.get("PYTHONPATH", ""), FOLDER])
+    done = subprocess.run(
+        [*python, script, support.DEVICE, str(support.MODES[mode]), folder, *others],
+        env={**os.environ, "PYTHONPATH": path},
+        cwd=folder.parent,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads((folder / "results.json").read_text())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("toolkit", ["mindcv", "mindyolo", "mindone"])
+@pytest.mark.parametrize("mode_name", support.MODES)
+def test_a_toolkit_trains_logs_and_resumes_as_on_stock(toolkit, mode_name, tmp_path):
+    stock = results(toolkit, mode_name, tmp_path / "stock")
+    ours = results(toolkit, mode_name, tmp_path / "ours", tmp_path / "stock", installed=True)
+    for case, (first, resumed) in stock.items():
+        assert first["weights"] != resumed["weights"] and len(first["rates"]) == 4
+        for found, expected in zip(ours[case], (first, resumed, resumed), strict=True):
+            assert found["class"].startswith("ms_optim") is (case != "its_own")
+            support.assert_close(found["weights"], expected["weights"], 2e-5)
+            support.assert_close(found["rates"], expected["rates"], 1e-6)
+
+
+SWAPS = {
+    "mindcv.optim.adamw.AdamW": (ms_optim.AdamW, {"weight_decay": 0.1}),
+    "mindcv.optim.lion.Lion": (ms_optim.Lion, {}),
+    "mindcv.optim.nadam.NAdam": (ms_optim.NAdam, {}),
+    "mindone.transformers.mindspore_adapter.adamw.AdamWeightDecay": (ms_optim.AdamWeightDecay, {}),
+}
+
+
+@pytest.fixture
+def toolkit_class(monkeypatch):
+    """From its file, since importing a whole toolkit takes seconds."""
+
+    def found(name):
+        *parts, cls = name.split(".")
+        spec = importlib.util.spec_from_file_location(
+            "_".join(parts), Path(FOLDER, *parts).with_suffix(".py")
+        )
+        monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(module)
+        return getattr(module, cls)
+
+    return found
+
+
+@pytest.mark.parametrize("rate", [0.01, [0.01, 0.02] * 4], ids=["constant", "list"])
+@pytest.mark.parametrize("name", SWAPS)
+def test_a_run_of_a_toolkits_own_optimizer_resumes(name, rate, toolkit_class, tmp_path):
+    cls, settings = SWAPS[name]
+    theirs = toolkit_class(name)(support.parameters(), rate, **settings)
+    support.run(theirs, 4)
+    ours = cls(support.parameters(seed=1), rate, **settings)
+    assert ms.load_param_into_net(ours, support.through_a_file(theirs, tmp_path))[0] == []
+    support.assert_close(support.run(ours, 2, first=4), support.run(theirs, 2, first=4), 2e-5)
+
+
+def test_mindones_mint_adamw_resumes(toolkit_class, tmp_path, monkeypatch):
+    """Its kernel needs Ascend, so torch's values go into its Parameters."""
+
+    def torch_run(steps):
+        return support.run_torch(lambda params: torch.optim.AdamW(params, 0.01, eps=1e-6), steps)
+
+    monkeypatch.syspath_prepend(FOLDER)
+    theirs = toolkit_class("mindone.trainers.adamw_mint.AdamW")(support.parameters(), 0.01)
+    weights, peer = torch_run(3)
+    for index, state in enumerate(peer.state.values()):
+        theirs.parameters[index].set_data(ms.Tensor(weights[index]))
+        for slot in ("exp_avg", "exp_avg_sq"):
+            getattr(theirs, slot)[index].set_data(ms.Tensor(state[slot].numpy()))
+    theirs.global_step.set_data(ms.Tensor([3], ms.int32))
+    ours = ms_optim.AdamW(support.parameters(seed=1), eps=1e-6)
+    ms.load_param_into_net(ours, support.through_a_file(theirs, tmp_path))
+    support.assert_close(support.run(ours, 2, first=3), torch_run(5)[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "cls"),
+    [("mindcv.optim.adamw.AdamW", ms_optim.Lamb), ("mindcv.optim.adan.Adan", ms_optim.Adam)],
+)
+def test_state_that_is_not_taken_is_an_error(name, cls, toolkit_class, tmp_path):
+    theirs = toolkit_class(name)(support.parameters())
+    support.run(theirs, 2)
+    with pytest.raises(ValueError, match="cannot take"):
+        ms.load_param_into_net(
+            cls(support.parameters(), 0.1), support.through_a_file(theirs, tmp_path)
+        )
