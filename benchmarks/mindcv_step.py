@@ -70,9 +70,14 @@ def main():
     print("optimizer  mode      stock ms  ms-optim run ms  ratio  first steps, s")
     for name in arguments.optimizers:
         for mode in MODES:
-            first, (stock, ours) = compare((mode, name, arguments.batch, arguments.size), arguments.rounds)
+            first, (stock, ours) = compare(
+                (mode, name, arguments.batch, arguments.size), arguments.rounds
+            )
             firsts = " / ".join(f"{each / 1000:.1f}" for each in first)
-            print(f"{name:10} {mode:9} {stock:8.0f} {ours:16.0f} {stock / ours:6.2f}  {firsts}", flush=True)
+            print(
+                f"{name:10} {mode:9} {stock:8.0f} {ours:16.0f} {stock / ours:6.2f}  {firsts}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -56,12 +56,16 @@ is_view: Callable[[ms.Tensor], bool] = private(
     _NATIVE, "TensorPy._need_contiguous", _has_view_layout
 )
 # `mint.empty` returns None on GPU, and `ops.zeros` waits for it.
-empty: Callable[[tuple[int, ...], object], ms.Tensor] = private(
-    "mindspore.ops.auto_generate", "Empty", lambda: ms.ops.zeros
-)()
+_empty = private("mindspore.ops.auto_generate", "Empty", lambda: None)()
 without_gradients: Callable[[], contextlib.AbstractContextManager[object]] = private(
     "mindspore", "_no_grad", contextlib.nullcontext
 )
+
+
+def empty(shape: tuple[int, ...], dtype: object) -> ms.Tensor:
+    if _empty is None:
+        return ms.ops.zeros(shape, dtype)
+    return _empty(shape, dtype, ms.get_current_device()[0])  # MindSpore 2.7 would take Ascend.
 
 
 def current_stream() -> int | None:

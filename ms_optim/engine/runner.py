@@ -18,7 +18,8 @@ class Runner(EagerCell):
         super().__init__(
             backend=built.backend,
             step=scalars["global_step"],
-            schedules=tuple((cell, scalars[slot.name]) for cell, slot in built.program.fed.items()),
+            schedules=tuple(built.program.fed),
+            values=tuple(scalars[slot.name] for slot in built.program.fed.values()),
             applied=scalars.get("applied"),
             answers=(ms.Tensor(False), ms.Tensor(True)),
             _zero=ms.Tensor(0, ms.int32),  # Kept, or each step would upload one.
@@ -42,5 +43,6 @@ class Runner(EagerCell):
         return ops.greater(self.applied, self._zero)
 
     def evaluate_schedules(self) -> None:
-        for cell, value in self.schedules:
-            ops.assign(value, ops.cast(cell(self.step), ms.float32).reshape(()))
+        for index in range(len(self.schedules)):  # MindSpore 2.7 loses a Cell in a nested tuple.
+            value = ops.cast(self.schedules[index](self.step), ms.float32)
+            ops.assign(self.values[index], value.reshape(()))

@@ -35,6 +35,11 @@ def _decides_the_count(entry: Stored) -> bool:
     return entry.role.is_the_rules or MISSED in entry.places
 
 
+def _is_watched(entry: Stored) -> bool:
+    """State that all tensors share moves while one's count stands still, so it tells nothing."""
+    return _decides_the_count(entry) and entry.is_aliased and not entry.is_common
+
+
 class Counts:
     def __init__(self, layout: Layout, scalars: Scalars, new: Iterable[Stored]) -> None:
         """`new` is state that still has its first value."""
@@ -45,7 +50,7 @@ class Counts:
         # Ops write past Python. So state that is new or was handed out is compared, before the
         # next step, with what it held at that count: its first value, or a sample.
         self.watched: dict[Stored, tuple[int, bytes | None]] = {
-            entry: (0, None) for entry in new if _decides_the_count(entry) and entry.is_aliased
+            entry: (0, None) for entry in new if _is_watched(entry) and MISSED not in entry.places
         }
 
     def _own(self, member: int) -> int:
@@ -84,7 +89,7 @@ class Counts:
     def handed_out(self, entry: Stored) -> None:
         if entry.role is Role.COUNT:
             self._shown.setdefault(entry.member, self._own(entry.member))
-        elif _decides_the_count(entry) and entry.is_aliased:
+        elif _is_watched(entry):
             count = self._own(entry.member)
             if self.watched.get(entry, (None,))[0] != count:
                 self.watched[entry] = count, _sample(entry)

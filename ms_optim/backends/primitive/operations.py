@@ -117,7 +117,8 @@ def _mixed(bits: Tensor, shift: int) -> Tensor:
 def noise(seed: Tensor, start: int, stop: int) -> Tensor:
     """The same hash as the fused kernels', so that both backends round alike."""
     index = reshape(ops.arange(start, stop, dtype=ms.int64), (1, -1))
-    bits = _mixed(index * 0x2C1B3C6D + cast(seed, ms.int64), 16)
+    # MindSpore 2.7 would fold a constant times a Python int in float32.
+    bits = _mixed(index * Tensor(0x2C1B3C6D, ms.int64) + cast(seed, ms.int64), 16)
     bits = _mixed(_mixed(bits * 0x7FEB352D, 15) * 0x297A2D39, 16)
     return cast(_shifted(bits, 8), ms.float32) / 16777216.0
 

@@ -41,6 +41,16 @@ def test_a_running_count_outlasts_a_new_global_step(number, backend):
     support.assert_same(support.run(optimizer, 2, first=3), support.run(unbroken, 5))
 
 
+@pytest.mark.parametrize("name", ["Adam", "Prodigy"])
+def test_counts_outlast_a_new_group_and_a_new_global_step(name):
+    optimizer = getattr(ms_optim, name)(support.parameters()[:1])
+    support.run(optimizer, 3)
+    optimizer.add_param_group({"params": [parameter([0])]})
+    values(optimizer.missed_steps)
+    optimizer.global_step = step_number(1000)
+    assert [int(each) for each in optimizer.update_counts] == [3, 0]
+
+
 def restore(optimizer, saved, write, step_first=False):
     names = sorted(saved, key=lambda name: (name == "global_step") != step_first)
     for name in names:
