@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import importlib
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter, methodcaller
@@ -15,6 +16,12 @@ from typing import Any
 
 import mindspore as ms
 import numpy as np
+
+TESTED = ((2, 7, 1), (2, 8, 0), (2, 9, 0), (2, 10, 0))
+
+
+def release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", ms.__version__)[:3]))
 
 
 def private(modules: str, path: str, fallback: object) -> Any:
@@ -65,7 +72,8 @@ without_gradients: Callable[[], contextlib.AbstractContextManager[object]] = pri
 def empty(shape: tuple[int, ...], dtype: object) -> ms.Tensor:
     if _empty is None:
         return ms.ops.zeros(shape, dtype)
-    return _empty(shape, dtype, ms.get_current_device()[0])  # MindSpore 2.7 would take Ascend.
+    # It has no name for the GPU. Given no name, MindSpore 2.7 takes Ascend for the CPU.
+    return _empty(shape, dtype, "CPU" if ms.get_current_device()[0] == "CPU" else None)
 
 
 def current_stream() -> int | None:
@@ -107,12 +115,7 @@ TENSOR_ACCESSORS = (
 
 def tensor_accessors() -> list[int] | None:
     """The addresses of the functions that native/inspect.h calls, or None."""
-    if ms.__version__ not in (
-        "2.7.1",
-        "2.8.0",
-        "2.9.0",
-        "2.10.0",
-    ):  # A mangled name does not promise the return type.
+    if release() not in TESTED:  # A mangled name does not promise the return type.
         return None
     found = [ctypes.pythonapi.PyTuple_GetItem, *(_exported(*each) for each in TENSOR_ACCESSORS)]
     addresses = [ctypes.cast(function or 0, ctypes.c_void_p).value or 0 for function in found]

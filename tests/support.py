@@ -7,7 +7,7 @@ import mindspore as ms
 import numpy as np
 import pytest
 
-from ms_optim._mindspore import private
+from ms_optim._mindspore import private, release
 from ms_optim.backends.memory import to_numpy
 from ms_optim.backends.transfer import on_device
 
@@ -21,6 +21,11 @@ gpu_only = pytest.mark.skipif(DEVICE != "GPU", reason="about the GPU")
 
 def of_mindspores_api(name):
     return private("mindspore.graph.api mindspore.common.api", name, None)
+
+
+def skip_before(version, fault):
+    if release() < version:
+        pytest.skip(f"in MindSpore {ms.__version__}, {fault}")
 
 
 def compiled_graphs():

@@ -16,7 +16,7 @@ import numpy as np
 
 import ms_optim
 from ms_optim import devices
-from ms_optim._mindspore import require_supported_numpy
+from ms_optim._mindspore import TESTED, release, require_supported_numpy
 from ms_optim.backends.fused import cache, compilers, launcher, nvrtc
 from ms_optim.backends.fused.library import thread_count
 
@@ -37,9 +37,9 @@ def _numpy() -> str:
 
 
 def _mindspore() -> str:
-    if not ms.__version__.startswith("2.10."):
-        raise _Problem(f"{ms.__version__} is untested; run: pip install 'mindspore==2.10.*'")
-    return ms.__version__
+    if release() < TESTED[0]:
+        raise _Problem(f"{ms.__version__} is too old; run: pip install 'mindspore>=2.7.1'")
+    return ms.__version__ + (", newer than the tested versions" if release() > TESTED[-1] else "")
 
 
 def _torch() -> str:

@@ -14,6 +14,7 @@ from ms_optim.backends.generated import EagerCell
 from ms_optim.engine import readout
 from ms_optim.engine.averaging import Averaging
 from ms_optim.engine.built import Built
+from ms_optim.engine.rates import Rates
 from ms_optim.engine.runner import Runner
 from ms_optim.engine.sharding.runner import ShardedRunner
 from ms_optim.state.counts import Counts
@@ -41,6 +42,10 @@ class Assembled:
     @cached_property
     def averaging(self) -> Averaging:
         return Averaging(self.built)
+
+    @cached_property
+    def rates(self) -> Rates:
+        return Rates(self.built)
 
     def before_a_step(self) -> None:
         self.averaging.before_a_step()

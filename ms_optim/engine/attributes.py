@@ -45,6 +45,7 @@ class Attributes(hooks.Hooks):
             windows = [window.handed_out() for window in own.attributes[name]]
             return windows[0] if windows[0].entry.is_alone else ms.ParameterTuple(windows)
         if name == "learning_rate":
+            own.rates.show()
             return self._view.learning_rate
         if name in own.built.scalars:
             return own.built.scalars[name]

@@ -55,7 +55,7 @@ def prepare(
     """
     if strictness is Strictness.MINDSPORE:
         own.averaging.refuse("loading weights")
-    built, rates = own.built, Rates(own.built)
+    built, rates = own.built, own.rates
     target = _target(own, rates)
     saved = importers.translated(state, target, {} if rename is None else rename)
     _check_title(saved.title, as_saved(built.request.declaration.name), strictness)

@@ -23,7 +23,6 @@ from ms_optim.engine.classes import declares_a_rule, read_declaration
 from ms_optim.engine.copying import Packed, blank
 from ms_optim.engine.interrupts import uninterrupted
 from ms_optim.engine.loading import Loading, Strictness
-from ms_optim.engine.rates import Rates
 from ms_optim.engine.sharding.ranks import ranks_that_share
 from ms_optim.engine.stock import StockView
 from ms_optim.language.rule import Settings
@@ -202,7 +201,7 @@ class Optimizer(Attributes):
     def _lower_rates(self, lowered: Callable[[float], float], factor: float) -> bool:
         """For `schedules.ReduceOnPlateau`."""
         with uninterrupted():
-            return Rates(self._built).lower(lowered, factor)
+            return self._assembled.rates.lower(lowered, factor)
 
     def _meet(self, network: nn.Cell) -> None:
         """`TrainStep` shows it the network, before it takes `parameters`."""
@@ -214,7 +213,7 @@ class Optimizer(Attributes):
         """
         with uninterrupted():
             self._rebuild(self._request.with_group(group))
-            Rates(self._built).start(self._request.groups[-1])
+            self._assembled.rates.start(self._request.groups[-1])
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:

@@ -207,9 +207,13 @@ class Rates:
             self._write(name, value)
         for group in carried.new_groups:
             self.start(group)
+        self.show()
+
+    def show(self) -> None:
+        """Make `learning_rate` the next update's, after `global_step` or the schedule changed."""
         schedule = self._request.defaults["lr"]
-        if self._coupling and isinstance(schedule, Schedule):  # It may be another schedule.
-            reference = schedule(self._scalars.global_step) * self._read(FACTOR)
+        if self._coupling and isinstance(schedule, Schedule):
+            reference = schedule(max(self._scalars.global_step, 0)) * self._read(FACTOR)
             if not math.isclose(reference, self._read(self._coupling[1]), rel_tol=1e-6):
                 scale, reference = self._scale(), float(np.float32(reference))
                 for name, value in zip(self._coupling, (reference * scale, reference, scale)):

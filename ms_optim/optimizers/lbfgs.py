@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import mindspore as ms
@@ -16,6 +17,7 @@ from ms_optim.settings.groups import as_list, refuse_repeats
 from ms_optim.state.saved import StateError, require_match
 
 _NUMBER = checks.NON_NEGATIVE
+_START = "lbfgs.start."  # Of a parameter's run in the history.
 _COUNT = checks.integer(at_least=1)
 
 
@@ -129,6 +131,9 @@ class LBFGS(nn.Optimizer):
         if self._memory.last:
             # The rows are the pairs, and then the last move with the gradient from before it.
             arrays["lbfgs.history"] = np.array([*self._memory.pairs, self._memory.last])
+            ends = np.cumsum([each.size for each in self.parameters], dtype=np.int64)
+            for each, end in zip(self.parameters, ends):
+                arrays[_START + each.name] = end - each.size
         return {key: memory.parameter_over(np.array(array), key) for key, array in arrays.items()}
 
     def load_state_dict(
@@ -138,8 +143,10 @@ class LBFGS(nn.Optimizer):
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state must be a dict, as state_dict() gives, got {state_dict!r}")
         scalars = {"global_step": self.global_step, "learning_rate": self.learning_rate}
-        known = {*scalars, "lbfgs.history", *(each.name for each in self.parameters)}
-        missing = [key for key in scalars if key not in state_dict]
+        starts = [_START + each.name for each in self.parameters]
+        known = {*scalars, "lbfgs.history", *starts, *(each.name for each in self.parameters)}
+        is_named = any(key.startswith(_START) for key in state_dict)  # Format 1 goes by position.
+        missing = [key for key in (*scalars, *starts * is_named) if key not in state_dict]
         surplus = [key for key in state_dict if key not in known]
         if strict:
             require_match(missing, surplus, "LBFGS")
@@ -147,10 +154,24 @@ class LBFGS(nn.Optimizer):
         history = memory.to_numpy(state_dict.get("lbfgs.history", np.zeros((0, 2, size))))
         if history.shape[1:] != (2, size):
             raise StateError(f"'lbfgs.history' must have shape (n, 2, {size}), got {history.shape}")
-        numbers = {key: memory.to_numpy(state_dict[key]) for key in scalars if key in state_dict}
+        numbers = {
+            key: memory.to_numpy(state_dict[key])
+            for key in (*scalars, *starts)
+            if key in state_dict
+        }
         for key, number in numbers.items():
-            if number.size != 1 or number.dtype.kind not in "fiu":
-                raise StateError(f"{key!r} must be one number, got {number!r}")
+            if number.size != 1 or number.dtype.kind not in "fiu" or not 0 <= number < np.inf:
+                raise StateError(
+                    f"{key!r} must be one number, finite and 0 or more, got {number!r}"
+                )
+        if is_named:
+            runs = [
+                (numbers.pop(key, None), each.size) for key, each in zip(starts, self.parameters)
+            ]
+            whole = [int(start) + np.arange(size) for start, size in runs if start is not None]
+            # A history of other parameters says nothing of these.
+            is_whole = len(whole) == len(runs)
+            history = history.take(np.concatenate(whole), -1) if is_whole else history[:0]
 
         for key, number in numbers.items():
             transfer.write(scalars[key], number.astype(memory.DTYPE_NAMES[scalars[key].dtype]))
@@ -158,6 +179,13 @@ class LBFGS(nn.Optimizer):
         pairs = tuple(rows[:-1][-self._limits.history_size :])
         self.__dict__["_memory"] = Memory(pairs, rows[-1] if rows else None)
         return missing, surplus
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object, ...], object]:
+        arguments = list(self.parameters), 0.0, *dataclasses.astuple(self._limits)
+        return type(self), arguments, self.state_dict()
+
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        self.load_state_dict(state)
 
 
 def _flat(tensor: object) -> np.ndarray:

@@ -12,7 +12,6 @@ import mindspore as ms
 
 from ms_optim.engine.loading import Loading
 from ms_optim.engine.optimizer import Gradients, Optimizer
-from ms_optim.engine.rates import Rates
 from ms_optim.language.rule import Settings
 from ms_optim.protocols import Tensor
 from ms_optim.settings import checks
@@ -97,7 +96,7 @@ class TorchStyle(Optimizer):
         shown = self.__dict__.setdefault("param_groups", [])
         for given in added:
             shown.append(ParamGroup(partial(self._change, len(shown)), {**self.defaults, **given}))
-        rates = Rates(self._built)
+        rates = self._assembled.rates
         for group, ours in zip(shown, self._request.groups):
             now = {**ours.settings, **rates.numbers_of(ours)}
             group.show({"params": list(ours.parameters)})
@@ -122,13 +121,13 @@ class TorchStyle(Optimizer):
             map(id, ours.parameters)
         ):
             raise ValueError("a group keeps its parameters; add others with add_param_group")
-        settings, rates = self._translated(changes), Rates(self._built)
+        settings, rates = self._translated(changes), self._assembled.rates
         numbers = {name: value for name, value in settings.items() if isinstance(value, float)}
         request = self._request.with_settings({**rates.numbers_of(ours), **settings}, ours.number)
         # A flag, such as `amsgrad`, chooses other code.
         if any(ours.settings[name] != settings[name] for name in settings.keys() - numbers.keys()):
             self._rebuild(request)
-        Rates(self._built).set_numbers(ours, numbers)
+        self._assembled.rates.set_numbers(ours, numbers)
         group.show({key: value for key, value in changes.items() if key not in ("lr", "params")})
         if "initial_lr" in changes:
             group.show({"initial_lr": settings["initial_lr"]})

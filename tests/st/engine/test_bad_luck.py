@@ -147,6 +147,8 @@ def test_a_full_disk_harms_only_the_call_that_met_it(monkeypatch):
 
 @pytest.mark.parametrize("name", ["Muon", "AdamW"])
 def test_a_dropped_optimizer_frees_its_memory(name, mode, backend, monkeypatch):
+    if (mode, backend, name) != ("pynative", "fused", "AdamW"):
+        support.skip_before((2, 8), "a Parameter that a graph has used is never freed")
     allocate, arrays = memory.zeros, []
 
     def noting(*arguments):

@@ -121,13 +121,11 @@ def test_averaged_weights_get_statistics_of_their_own(mode):
     assert statistics(norm) == near([5.6, 18.2])
 
 
-@pytest.mark.parametrize(
-    ("batches", "error"), [([], ValueError), ([column(1, 3), "text"], Exception)]
-)
+@pytest.mark.parametrize(("batches", "error"), [([], ValueError), ([(1, 3), "text"], Exception)])
 def test_statistics_outlast_a_failure(batches, error):
     layer = nn.BatchNorm1d(1)
     with pytest.raises(error):
-        ms_optim.update_bn(layer, batches)
+        ms_optim.update_bn(layer, [each if each == "text" else column(*each) for each in batches])
     assert statistics(layer).tolist() == [0, 1]
 
 

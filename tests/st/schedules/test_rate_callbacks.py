@@ -245,6 +245,8 @@ def test_get_lr_gives_a_new_value_for_the_next_update(mode, backend):
     optimizer = build()
     ms.ops.assign(optimizer.global_step, ms.Tensor([2], ms.int32))
     assert optimizer.get_lr() == 0.5
+    optimizer.learning_rate = 0.125
+    assert optimizer.get_lr() == 0.125
 
 
 @pytest.mark.parametrize("is_list", [True, False])

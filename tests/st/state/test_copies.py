@@ -80,6 +80,26 @@ def test_a_copy_trains_the_network_that_was_copied_with_it(mode):
 
 
 @copies
+def test_lbfgs_is_copied_and_follows_its_parameters_names(copier):
+    def stepped(optimizer):
+        def closure():
+            weights = support.values(optimizer.parameters)
+            return sum((each**4).sum() for each in weights), [4 * each**3 for each in weights]
+
+        optimizer.step(closure)
+        return {each.name: each.asnumpy().copy() for each in optimizer.parameters}
+
+    optimizer = ms_optim.LBFGS(support.parameters(), 0.1, max_iter=3)
+    stepped(optimizer)
+    twin = copier(optimizer)
+    reordered = ms_optim.LBFGS(copier(list(optimizer.parameters))[::-1], max_iter=3)
+    reordered.load_state_dict(optimizer.state_dict())
+    expected = stepped(optimizer)
+    support.assert_same(stepped(twin), expected)
+    support.assert_backends_agree(stepped(reordered), expected)
+
+
+@copies
 def test_a_sparse_table_is_copied_with_its_optimizer(copier):
     embedding = sparse.Embedding(3, 2)
     pair = sparse.lazy(ms_optim.Adagrad)(embedding.trainable_params(), learning_rate=0.5), embedding

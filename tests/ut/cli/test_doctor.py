@@ -1,3 +1,4 @@
+import mindspore as ms
 import numpy as np
 import pytest
 
@@ -21,6 +22,14 @@ def without_a_card(monkeypatch):
 
 def test_a_sound_installation(capsys, without_a_card):
     assert problems(capsys) == ""
+
+
+@pytest.mark.parametrize(
+    ("version", "is_too_old"), [("2.7.0", True), ("2.7.1", False), ("2.11.0rc1", False)]
+)
+def test_mindspores_version(version, is_too_old, capsys, monkeypatch, without_a_card):
+    monkeypatch.setattr(ms, "__version__", version)
+    assert ("too old" in problems(capsys)) == is_too_old
 
 
 def test_numpy_2_and_no_compiler(capsys, monkeypatch, without_a_card):

@@ -2,8 +2,6 @@
 #include <pthread.h>
 #include <stdio.h>
 
-#include <stdexcept>
-
 struct Driver {
   int (*push)(void* context);
   int (*pop)(void** context);
@@ -155,21 +153,19 @@ extern "C" int Run(const Plan* plan, void* const* given, const int8_t* kinds, vo
   return status;
 }
 
-// Python gets a RuntimeError for a `std::runtime_error`, and a ValueError for an invalid argument.
-template <class Base> struct Failure : Base {
+// MindSpore turns it into a RuntimeError.
+struct Refusal : std::exception {
   char message[1024];
-  template <class... Values> explicit Failure(const char* format, Values... values) : Base("") {
+  template <class... Values> explicit Refusal(const char* format, Values... values) {
     snprintf(message, sizeof message, format, values...);
   }
   const char* what() const noexcept override { return message; }
 };
-typedef Failure<std::runtime_error> Refusal;
-typedef Failure<std::invalid_argument> Misfit;
 
-static Misfit misfit(const char* name, const Expected& wanted, int dtype, int64_t count) {
-  return Misfit("%s was %s with %lld elements when the optimizer was built, and is now %s with %lld",
-                name, DTYPE_NAMES[wanted.dtype], (long long)elements(wanted.shape(), wanted.rank),
-                dtype < DTYPES ? DTYPE_NAMES[dtype] : "of another dtype", (long long)count);
+static Refusal misfit(const char* name, const Expected& wanted, int dtype, int64_t count) {
+  return Refusal("%s was %s with %lld elements when the optimizer was built, and is now %s with %lld",
+                 name, DTYPE_NAMES[wanted.dtype], (long long)elements(wanted.shape(), wanted.rank),
+                 dtype < DTYPES ? DTYPE_NAMES[dtype] : "of another dtype", (long long)count);
 }
 
 // A graph gives the shapes that it was compiled for, even after a Parameter got other memory.
@@ -194,7 +190,8 @@ static const Plan& plan_of(const int64_t* key) {
   pthread_mutex_unlock(&plans_lock);
   if (plan && !plan->retired) return *plan;
   throw Refusal("this graph was compiled %s; build the training step again",
-                plan ? "before add_param_group or another change to the optimizer" : "for an optimizer that this process lacks");
+                plan ? "before add_param_group or another change to the optimizer"
+                     : "for an optimizer that this process lacks");
 }
 
 // What a graph calls. The first input is the plan's ticket.
