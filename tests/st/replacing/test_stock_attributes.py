@@ -122,7 +122,7 @@ def public_names(stock):
 
 def listed_differences(name):
     """The names in the first two cells of the manual's table of attributes."""
-    table = MANUAL.split("### Attributes that differ")[1].split("\n#")[0]
+    table = MANUAL.split("## Attributes that differ")[1].split("\n#")[0]
     rows = [line.split("|")[1:3] for line in table.splitlines() if line.startswith("| ")]
     return {
         attribute
