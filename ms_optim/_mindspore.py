@@ -69,11 +69,8 @@ without_gradients: Callable[[], contextlib.AbstractContextManager[object]] = pri
 )
 
 
-def empty(shape: tuple[int, ...], dtype: object) -> ms.Tensor:
-    if _empty is None:
-        return ms.ops.zeros(shape, dtype)
-    # It has no name for the GPU. Given no name, MindSpore 2.7 takes Ascend for the CPU.
-    return _empty(shape, dtype, "CPU" if ms.get_current_device()[0] == "CPU" else None)
+def empty(shape: tuple[int, ...], dtype: object, device: str | None) -> ms.Tensor:
+    return ms.ops.zeros(shape, dtype) if _empty is None else _empty(shape, dtype, device)
 
 
 def current_stream() -> int | None:

@@ -35,6 +35,10 @@ class Device:
         # MindSpore leaves a new tensor on the host until an op needs it.
         return is_on_host(tensor) or tensor.device.split(":")[0] == self.name
 
+    def empty(self, shape: tuple[int, ...], dtype: object) -> ms.Tensor:
+        # The op has no name for the GPU. Given no name, MindSpore 2.7 takes Ascend for the CPU.
+        return _mindspore.empty(shape, dtype, self.name if self.is_host else None)
+
     def stream(self) -> int | None:
         """The stream that MindSpore queues its kernels on."""
         return _mindspore.current_stream() if self.is_cuda else None

@@ -7,8 +7,8 @@ buffer, not a tensor of its own.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 
 import mindspore as ms
 import numpy as np
@@ -20,7 +20,8 @@ from ms_optim.compiler.program import Member, Program
 from ms_optim.language.nodes import BLOCK, Level, Slot
 
 _ALIGNMENT = 16  # Elements: a cache line of float32.
-_STACK_LIMIT = 1 << 22  # Elements: bounds the size of each temporary of primitive ops.
+_STACK_LIMIT = 1 << 20  # Elements: bounds the size of each temporary of primitive ops.
+_MOST_AXES = 5  # Some of MindSpore's kernels take no more.
 
 
 def blocks_in(length: int) -> int:
@@ -29,17 +30,21 @@ def blocks_in(length: int) -> int:
 
 @dataclass
 class Place:
-    """A tensor's position in its bucket's buffers."""
+    """A tensor's position among its bucket's numbers, and in its piece's elements."""
 
     bucket: Bucket
     position: int
+    piece: Bucket
     offset: int
     block_offset: int
 
 
 @dataclass
 class Bucket:
-    """Tensors of one kernel. A stacked bucket's are of one shape, with no gaps between them."""
+    """Tensors of one kernel. A stacked bucket's are of one shape, with no gaps between them.
+
+    One that has `pieces` holds only the per-tensor numbers, and those hold the elements.
+    """
 
     index: int
     kernel: int
@@ -49,9 +54,11 @@ class Bucket:
     elements: int = 0
     blocks: int = 0
     buffers: dict[Slot, ms.Parameter] = field(default_factory=dict)
+    pieces: list[Bucket] = field(default_factory=list)
+    is_alone: bool = False  # It is one tensor, and its buffers have that tensor's shape.
 
     def add(self, index: int, member: Member) -> Place:
-        place = Place(self, len(self.members), self.elements, self.blocks)
+        place = Place(self, len(self.members), self, self.elements, self.blocks)
         self.members.append(index)
         self.elements += member.length + (0 if self.stacked else -member.length % _ALIGNMENT)
         self.blocks += blocks_in(member.length)
@@ -69,32 +76,68 @@ class Bucket:
             return len(self.members)
         return self.blocks if slot.per_block else self.elements
 
+    def allocate(self, slot: Slot, dtype: str) -> None:
+        array = memory.zeros(max(self.count(slot), 1), dtype)
+        is_shaped = self.is_alone and not slot.per_block
+        self.buffers[slot] = memory.buffer(array.reshape(self.first.shape) if is_shaped else array)
+
+
+def has_room(members: int, member: Member) -> bool:
+    """Whether a stack of that many such tensors takes one more."""
+    return (members + 1) * member.length <= _STACK_LIMIT
+
+
+def _can_be_alone(member: Member) -> bool:
+    return 0 < member.length == member.size and 0 < len(member.shape) <= _MOST_AXES
+
 
 class Layout:
-    """Buckets and their buffers. `for_ops` gives every shape a bucket, and dtypes that ops take."""
+    """Buckets and their buffers.
 
-    def __init__(self, program: Program, for_ops: bool) -> None:
+    `alone_from` asks for a layout that MindSpore's ops can use. It has a size for each kernel: a
+    tensor of that size or more is a piece by itself, and smaller ones are stacked by shape.
+    """
+
+    def __init__(self, program: Program, alone_from: Sequence[int] | None = None) -> None:
         self._members = program.members
         self.buckets: list[Bucket] = []
         self.places: list[Place] = []
         filling: dict[Hashable, Bucket] = {}
         for index, member in enumerate(program.members):
-            whole_tensors = program.kernels[member.kernel].whole_tensors
-            stacked = for_ops or whole_tensors
-            key = (member.kernel, stacked and (member.shape, member.start, member.stop))
-            bucket = filling.get(key)
-            if bucket is None or (
-                stacked and not whole_tensors and bucket.elements + member.length > _STACK_LIMIT
-            ):
-                bucket = filling[key] = Bucket(len(self.buckets), member.kernel, member, stacked)
-                self.buckets.append(bucket)
-            self.places.append(bucket.add(index, member))
-        as_bits = for_ops and not devices.current().has_bfloat16_ops
+            stacked = program.kernels[member.kernel].whole_tensors
+            key = (member.kernel, stacked and member.form)
+            if key not in filling:
+                filling[key] = Bucket(len(self.buckets), member.kernel, member, stacked)
+                self.buckets.append(filling[key])
+            self.places.append(filling[key].add(index, member))
+        as_bits = alone_from is not None and not devices.current().has_bfloat16_ops
         for bucket in self.buckets:
+            if alone_from is not None and not bucket.stacked:
+                self._cut_into_pieces(bucket, alone_from[bucket.kernel])
             for slot in program.kernels[bucket.kernel].slots:
-                dtype = "int16" if as_bits and slot.dtype == "bfloat16" else slot.dtype
-                array = memory.zeros(max(bucket.count(slot), 1), dtype)
-                bucket.buffers[slot] = memory.buffer(array)
+                holders = bucket.pieces if slot.level is Level.ELEMENT else []
+                for each in holders or [bucket]:
+                    each.allocate(
+                        slot, "int16" if as_bits and slot.dtype == "bfloat16" else slot.dtype
+                    )
+
+    def _cut_into_pieces(self, bucket: Bucket, alone_from: int) -> None:
+        filling: dict[Hashable, Bucket] = {}
+        for index in bucket.members:
+            member = self._members[index]
+            piece = filling.get(member.form)
+            if piece is None or piece.is_alone or not has_room(len(piece.members), member):
+                is_alone = member.length >= alone_from and _can_be_alone(member)
+                piece = Bucket(bucket.index, bucket.kernel, member, True, is_alone=is_alone)
+                filling[member.form] = piece
+                bucket.pieces.append(piece)
+            position = self.places[index].position
+            self.places[index] = replace(piece.add(index, member), bucket=bucket, position=position)
+
+    @property
+    def buffers(self) -> list[ms.Parameter]:
+        holders = (each for bucket in self.buckets for each in (bucket, *bucket.pieces))
+        return [buffer for each in holders for buffer in each.buffers.values()]
 
     def column(self, slot: Slot) -> np.ndarray:
         """Every tensor's number, of a slot that all have."""
@@ -119,4 +162,5 @@ class Layout:
             start, length = place.block_offset, blocks_in(length)
         else:
             start = place.offset
-        return Region(place.bucket.buffers[slot], slice(start, start + length), slot.dtype)
+        holder = place.piece if slot.level is Level.ELEMENT else place.bucket
+        return Region(holder.buffers[slot], slice(start, start + length), slot.dtype)

@@ -10,7 +10,7 @@ import mindspore as ms
 import numpy as np
 
 from ms_optim import devices
-from ms_optim._mindspore import address_of, empty, is_view, wait_for_queued_ops
+from ms_optim._mindspore import address_of, is_view, wait_for_queued_ops
 from ms_optim.backends import cuda, memory
 
 _ALL = slice(None)
@@ -54,7 +54,7 @@ def on_device(tensor: ms.Tensor) -> ms.Tensor:
         return tensor
     if not device.is_cuda:
         return tensor.move_to(device.name)
-    copy = empty(tensor.shape, tensor.dtype)  # `move_to` would wait for the GPU.
+    copy = device.empty(tensor.shape, tensor.dtype)  # `move_to` would wait for the GPU.
     cuda.queue_upload(address_of(copy), np.ascontiguousarray(tensor.asnumpy()), device.stream())
     return copy
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import mindspore as ms
 import numpy as np
@@ -41,9 +42,10 @@ def our_optimizer(name: str, weights: Sequence[ms.Parameter], **options: object)
     return create(name, weights, **arguments)
 
 
-def stock_optimizer(name: str, weights: Sequence[ms.Parameter]) -> nn.Optimizer | None:
+def stock_optimizer(name: str, weights: Sequence[ms.Parameter]) -> Callable[[], nn.Cell] | None:
+    """What builds it, if MindSpore has one."""
     stock = getattr(nn, _STOCK_NAMES.get(name, name), None)
-    return stock and stock(list(weights), learning_rate=RATE, **_REQUIRED.get(name, {}))
+    return stock and partial(stock, list(weights), learning_rate=RATE, **_REQUIRED.get(name, {}))
 
 
 def wait_for_mindspore() -> None:

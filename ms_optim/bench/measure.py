@@ -6,8 +6,10 @@ import contextlib
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import mindspore as ms
 import numpy as np
@@ -20,6 +22,7 @@ from ms_optim.engine.optimizer import Optimizer
 
 PEERS = ("torch", "stock")
 TOLERANCE = 1e-5
+_Cell = TypeVar("_Cell", bound=ms.nn.Cell)
 
 
 @dataclass
@@ -44,6 +47,8 @@ class Result:
     state_bytes: int
     peak_bytes: int | None
     error: float
+    stock_first_step_seconds: float | None = None
+    stock_peak_bytes: int | None = None
 
     @property
     def is_right(self) -> bool:
@@ -73,13 +78,21 @@ def empty_cache() -> Iterator[None]:
 
 
 def measure(
-    name: str, workload: str, dtype: str, mode: str, rounds: int, peers: tuple[str, ...] = PEERS
+    name: str,
+    workload: str,
+    dtype: str,
+    mode: str,
+    rounds: int,
+    peers: tuple[str, ...] = PEERS,
+    **options: object,
 ) -> Result:
+    """`options` are for our optimizer alone."""
     shapes = workloads.WORKLOADS[workload]
     start, slopes = (workloads.arrays(shapes, seed, dtype) for seed in (0, 1))
     with in_mode(mode), empty_cache():
         weights, gradients = parameters_of(start), gradients_of(slopes, mode)
-        ours, optimizer, first_step, peak = first_steps(name, weights, gradients, mode)
+        _start_mindspores_compiler(mode)
+        ours, optimizer, first_step, peak = first_steps(name, weights, gradients, mode, **options)
         streams = limit.streams_of(optimizer)
         entrants = {
             "ours": ours,
@@ -88,19 +101,22 @@ def measure(
         if mode == "graph":
             empty = in_mindspore(limit.EmptyUpdate(weights), gradients, mode)
             entrants["empty"] = Following(entrants["limit"], empty)
-        variant = failure = None
+        variant = failure = stock_first_step = stock_peak = None
         if "torch" in peers and (found := contenders.fastest_in_torch(name, start, slopes)):
             variant, entrants["torch"] = found
         if "stock" in peers and dtype == "float32":  # The stock classes have no master weights.
             try:
-                entrants.update(_stock(name, start, gradients, mode))
+                if build := contenders.stock_optimizer(name, parameters_of(start, "stock")):
+                    entrants["stock"], _, stock_first_step, stock_peak = _first_steps(
+                        build, gradients, mode
+                    )
             except (RuntimeError, ValueError, TypeError) as error:
                 failure = next(line for line in str(error).splitlines() if line.strip("- "))
         turns = in_turns(entrants, rounds)
         times = {name: turns.milliseconds(name) for name in entrants}
         ratios = {name: turns.ratio(name, "ours") for name in ("limit", *PEERS) if name in entrants}
         entrants.clear()  # The replay needs their memory.
-        error_of_weights = _replay_error(name, optimizer, start, slopes, ours.steps_taken)
+        error_of_weights = _replay_error(name, optimizer, start, slopes, options, ours.steps_taken)
     return Result(
         name,
         workload,
@@ -120,6 +136,8 @@ def measure(
         sum(entry.bytes for entry in optimizer._built.stored),
         peak,
         error_of_weights,
+        stock_first_step,
+        stock_peak,
     )
 
 
@@ -131,39 +149,46 @@ def first_steps(
     **options: object,
 ) -> tuple[Contender, Optimizer, float, int | None]:
     """Also the seconds to build and take one step, and the most memory that three steps added."""
+    return _first_steps(partial(our_optimizer, name, weights, **options), gradients, mode)
+
+
+def _first_steps(
+    build: Callable[[], _Cell], gradients: Sequence[ms.Tensor], mode: str
+) -> tuple[Contender, _Cell, float, int | None]:
     contenders.wait_for_mindspore()
     before, began = footprint.reset_peak(), time.perf_counter()
-    optimizer = our_optimizer(name, weights, **options)
-    ours = in_mindspore(optimizer, gradients, mode)
-    ours.seconds_per_step(1)
+    optimizer = build()
+    stepping = in_mindspore(optimizer, gradients, mode)
+    stepping.seconds_per_step(1)
     seconds = time.perf_counter() - began
-    ours.seconds_per_step(2)
-    return ours, optimizer, seconds, None if before is None else footprint.peak() - before
+    stepping.seconds_per_step(2)
+    return stepping, optimizer, seconds, None if before is None else footprint.peak() - before
 
 
-def _stock(
-    name: str, start: list[np.ndarray], gradients: Sequence[ms.Tensor], mode: str
-) -> dict[str, Contender]:
-    optimizer = contenders.stock_optimizer(name, parameters_of(start, "stock"))
-    if optimizer is None:
-        return {}
-    stock = in_mindspore(optimizer, gradients, mode)
-    stock.seconds_per_step(1)
-    return {"stock": stock}
+def _start_mindspores_compiler(mode: str) -> None:
+    """A process's first graph is slow, whichever optimizer is in it."""
+    one = [np.ones(1, np.float32)]
+    stock = ms.nn.SGD(parameters_of(one, "first"))
+    in_mindspore(stock, gradients_of(one, mode), mode).seconds_per_step(1)
 
 
 def _replay_error(
-    name: str, optimizer: Optimizer, start: list[np.ndarray], slopes: list[np.ndarray], steps: int
+    name: str,
+    optimizer: Optimizer,
+    start: list[np.ndarray],
+    slopes: list[np.ndarray],
+    options: Mapping[str, object],
+    steps: int,
 ) -> float:
-    """How far the timed weights are from the primitive backend's after as many steps."""
+    """How far the timed weights are from the other backend's after as many steps."""
     sample = list(range(len(start)))
     if not any(kernel.terms for kernel in optimizer._built.program.kernels):
         # Tensors do not affect each other, so some do for all.
         affordable = [index for index in sample if start[index].size <= 1_000_000]
         sample = sorted({max(affordable, key=lambda index: start[index].size), sample[-1]})
-    replay = our_optimizer(
-        name, parameters_of([start[index] for index in sample]), backend="primitive"
-    )
+    other = "primitive" if optimizer.backend == "fused" else "fused"
+    weights = [ms.Parameter(ms.Tensor(start[i]), name=optimizer.parameters[i].name) for i in sample]
+    replay = our_optimizer(name, weights, **{**options, "backend": other})
     gradients = tuple(ms.Tensor(slopes[index]) for index in sample)
     for _ in range(steps):
         replay(gradients)

@@ -17,9 +17,9 @@ _COLUMNS = {
     "empty graph": 11,
     "torch ms": 23,
     "stock ms": 15,
-    "first s": 7,
+    "first s (stock)": 15,
     "state MB": 8,
-    "peak MB": 7,
+    "peak MB (stock)": 15,
     "weights": 7,
 }
 _COLOURS = {"limit": "#bbbbbb", "ours": "#0072b2", "torch": "#e69f00", "stock": "#cc79a7"}
@@ -44,6 +44,10 @@ def row(result: Result) -> str:
         time = getattr(result, name)
         return "-" if time is None else f"{time:.2f} ({result.ratios[name]:.1f}x)"
 
+    def beside(ours: float | None, stock: float | None, unit: float, digits: int) -> str:
+        texts = [f"{each / unit:.{digits}f}" for each in (ours, stock) if each is not None]
+        return "-" if ours is None else " (".join(texts) + ")" * (len(texts) - 1)
+
     return _line(
         [
             result.optimizer,
@@ -55,9 +59,9 @@ def row(result: Result) -> str:
             "-" if result.empty_graph is None else f"{result.empty_graph:.2f}",
             f"{peer('torch')} {result.torch_variant or ''}",
             "fails" if result.stock_failure else peer("stock"),
-            f"{result.first_step_seconds:.1f}",
+            beside(result.first_step_seconds, result.stock_first_step_seconds, 1, 1),
             f"{result.state_bytes / 1e6:.0f}",
-            "-" if result.peak_bytes is None else f"{result.peak_bytes / 1e6:.0f}",
+            beside(result.peak_bytes, result.stock_peak_bytes, 1e6, 0),
             "right" if result.is_right else f"WRONG by {result.error:.2g}",
         ]
     )

@@ -34,6 +34,7 @@ WORKLOADS: dict[str, list[Shape]] = {
     "resnet50": _resnet50(),
     "bert": _bert_base(),
     "small": [(1024,)] * 500,
+    "many": [(1024,)] * 1600,
 }
 
 

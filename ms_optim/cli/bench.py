@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import dataclasses
 import gc
 import itertools
 import json
+from keyword import iskeyword
 from pathlib import Path
 
 import mindspore as ms
@@ -24,6 +26,13 @@ from ms_optim.settings import checks
 _DTYPES = ("float32", "float16")
 
 
+def _setting(text: str) -> tuple[str, object]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
+    return name, value if value.isidentifier() and not iskeyword(value) else ast.literal_eval(value)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = [name for name in ms_optim.names() if name not in ("LARS", "LBFGS", "LazyAdam")]
     parser.add_argument(
@@ -34,7 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="default: AdamW ASGD",
     )
-    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
+    parser.add_argument(
+        "--workloads", nargs="+", default=["resnet50", "bert", "small"], choices=WORKLOADS
+    )
     parser.add_argument("--modes", nargs="+", default=list(MODES), choices=MODES)
     parser.add_argument(
         "--dtypes",
@@ -42,6 +53,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=list(_DTYPES),
         choices=_DTYPES,
         help="of weights and gradients; float16 has master weights",
+    )
+    parser.add_argument("--backend", choices=("auto", "fused", "primitive"), default="auto")
+    parser.add_argument(
+        "--set",
+        nargs="+",
+        default=[],
+        type=_setting,
+        metavar="NAME=VALUE",
+        help="arguments for our optimizer alone, such as clip_norm=1.0 state_dtype=int8",
     )
     parser.add_argument("--peers", nargs="*", default=list(measure.PEERS), choices=measure.PEERS)
     parser.add_argument(
@@ -81,8 +101,9 @@ def run(arguments: argparse.Namespace) -> int:
     for workload, dtype, name, mode in itertools.product(
         arguments.workloads, arguments.dtypes, arguments.optimizers, arguments.modes
     ):
+        case = (name, workload, dtype, mode, arguments.rounds, tuple(arguments.peers))
         results.append(
-            measure.measure(name, workload, dtype, mode, arguments.rounds, tuple(arguments.peers))
+            measure.measure(*case, **{"backend": arguments.backend, **dict(arguments.set)})
         )
         print(report.row(results[-1]), flush=True)
         gc.collect()

@@ -106,6 +106,11 @@ class Weight:
     dtype: str
     has_master: bool
 
+    @property
+    def precision(self) -> str:
+        """The dtype that a rule computes its elements in."""
+        return "float64" if self.dtype == "float64" else "float32"
+
     def decode(self) -> Symbol:
         own = read(weight_slot(self.dtype))
         if not self.has_master:

@@ -112,6 +112,11 @@ class Member:
     def length(self) -> int:
         return self.stop - self.start
 
+    @property
+    def form(self) -> tuple[Shape, int, int]:
+        """Tensors of one form can be stacked."""
+        return self.shape, self.start, self.stop
+
 
 @dataclass(frozen=True, eq=False)
 class Scalar:

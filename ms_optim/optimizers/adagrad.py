@@ -65,7 +65,8 @@ class Adagrad(Optimizer, nn.Adagrad):
             s.squares = s.squares + g * g
         root = F.sqrt(s.squares + s.eps) if s.eps_in_root else F.sqrt(s.squares) + s.eps
         rate = s.lr / (1 + (s.t - 1) * s.lr_decay)
-        return p - F.where(root == 0, 0, rate * g / root)
+        step = rate * g / root
+        return p - F.where(s.eps > 1e-30, step, F.where(root == 0, 0, step))
 
 
 class ProximalAdagrad(Optimizer, nn.ProximalAdagrad):

@@ -6,7 +6,7 @@ distinct rows in pages of one size.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import mindspore as ms
 import numpy as np
@@ -16,10 +16,12 @@ from ms_optim._mindspore import without_gradients
 from ms_optim.backends import memory
 from ms_optim.backends.generated import EagerCell, OwnGraph, Source
 from ms_optim.backends.primitive import operations as op
-from ms_optim.backends.primitive.stack import Stack
-from ms_optim.backends.primitive.step import OpsRenderer, StepOps
+from ms_optim.backends.primitive.columns import Columns
+from ms_optim.backends.primitive.elements import Elements
+from ms_optim.backends.primitive.step import OpsRenderer, StepOps, Write
+from ms_optim.compiler.passes import arrange
 from ms_optim.compiler.program import GRADIENT
-from ms_optim.language.nodes import Level, Node, Slot
+from ms_optim.language.nodes import Node, Slot
 from ms_optim.sparse.batches import Waiting, gradient_array, summed_batch
 from ms_optim.sparse.callbacks import python_op
 from ms_optim.sparse.rule import RowRule
@@ -39,8 +41,9 @@ class PrimitiveUpdate(EagerCell):
         # The built cell calls its two arguments `gradients` and `present`: a page, and the inputs.
         inputs = {each.slot: f"present[{k}]" for k, each in enumerate(rule.program.scalars)}
         step = StepOps(Source(), rule.program, inputs)
-        page = _Page(step, (length, width), dict(zip(rule.slots, arrays)))
-        body = OpsRenderer(step, [(0, page, length * width)]).cell()
+        columns = _PageColumns(step, length, dict(zip(rule.slots, arrays)))
+        renderer = OpsRenderer(step, [(0, columns)], [(0, _PageElements(columns, width))])
+        body = renderer.cell(arrange(rule.program))
         super().__init__(
             body=body,
             _alone=OwnGraph(body),
@@ -96,23 +99,34 @@ def _write_rows(array: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     return _scatter_numbers(array, op.reshape(rows, (-1, 1)), op.reshape(values, (-1,)))
 
 
-class _Page(Stack):
+class _Page:
     """Where the ops find a page's rows. A page is their ids, gradients and squares."""
 
-    def __init__(
-        self, step: StepOps, shape: tuple[int, int], arrays: dict[Slot, ms.Parameter]
-    ) -> None:
-        super().__init__(step, shape)
-        self.arrays = {slot: self.source.ref(array) for slot, array in arrays.items()}
-
-    def fact(self, found: Node) -> str:
-        return "gradients[2]" if found.op == "squares" else self.constant(float(self.shape[1]))
+    arrays: Mapping[Slot, ms.Parameter]
+    source: Source
+    writes: list[Write]
 
     def read_slot(self, slot: Slot) -> str:
         if slot == GRADIENT:
             return "gradients[1]"
-        rows = self.source.call(op.gather, self.arrays[slot], "gradients[0]", 0)
-        return self.read(rows, (-1, 1)) if slot.level is Level.TENSOR else rows
+        return self.source.call(op.gather, self.source.ref(self.arrays[slot]), "gradients[0]", 0)
 
     def write_slot(self, slot: Slot, value: str) -> None:
-        self.writes.append((_write_rows, (self.arrays[slot], "gradients[0]"), value))
+        target = self.source.ref(self.arrays[slot])
+        self.writes.append((_write_rows, (target, "gradients[0]"), value))
+
+
+class _PageColumns(_Page, Columns):
+    def __init__(self, step: StepOps, length: int, arrays: Mapping[Slot, ms.Parameter]) -> None:
+        super().__init__(step, length)
+        self.arrays = arrays
+
+    def fact(self, found: Node) -> str:
+        width = next(iter(self.arrays.values())).shape[1]
+        return "gradients[2]" if found.op == "squares" else self.tensor([width] * self.count)
+
+
+class _PageElements(_Page, Elements):
+    def __init__(self, columns: _PageColumns, width: int) -> None:
+        super().__init__(columns, range(columns.count), (columns.count, width))
+        self.arrays = columns.arrays

@@ -58,7 +58,7 @@ class FusedBackend(Backend):
         device, code = devices.current(), Code(program)
         text = source_of(code, device)
         built = library.for_gpu(text) if device.is_cuda else library.for_cpu(text)
-        super().__init__(program, weights, Layout(program, for_ops=False))
+        super().__init__(program, weights, Layout(program))
         stand_ins = (no_gradient(),) * len(weights)
         self.__dict__.update(text=text, built=built, launches=[], stand_ins=stand_ins)
         self.__dict__["body"] = self._write_body(program, code, scalars)

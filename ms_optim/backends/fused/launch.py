@@ -13,7 +13,7 @@ import mindspore as ms
 import numpy as np
 
 from ms_optim import devices
-from ms_optim._mindspore import address_of, dtype_of, empty
+from ms_optim._mindspore import address_of, dtype_of
 from ms_optim.backends import cuda, memory, transfer
 from ms_optim.backends.fused.launcher import Buffer, Callback, Expected, Kernels, Plan, Role, words
 from ms_optim.backends.generated import EagerCell
@@ -76,7 +76,7 @@ def _address_of_filled(tensor: ms.Tensor) -> int:
 
 
 def _uninitialized(forms: Sequence[Form]) -> Tensors:
-    return tuple(empty(shape, memory.DTYPES[dtype]) for shape, dtype in forms)
+    return tuple(devices.current().empty(shape, memory.DTYPES[dtype]) for shape, dtype in forms)
 
 
 def _graph_op(plan: Plan, outputs: Outputs, ordered: bool = True) -> Callable[..., ms.Tensor]:

@@ -96,7 +96,7 @@ class Launcher:
         lender = ms.Tensor.from_numpy(
             np.ndarray(shape, kind, memoryview(span))
         )  # The host never reads it.
-        borrower = _mindspore.empty(shape, memory.DTYPES[dtype])
+        borrower = devices.current().empty(shape, memory.DTYPES[dtype])
         devices.current().wait_to_launch(borrower)
         self.with_gil.Lend(py_object(lender), py_object(borrower))
         return borrower

@@ -14,16 +14,48 @@ from ms_optim._mindspore import without_gradients
 from ms_optim.backends import memory, transfer
 from ms_optim.backends.base import Backend
 from ms_optim.backends.calls import Temporaries, emit_calls
-from ms_optim.backends.generated import OwnGraph, Source
+from ms_optim.backends.generated import EagerCell, OwnGraph, Source
 from ms_optim.backends.gradients import Checked
-from ms_optim.backends.layout import Layout
+from ms_optim.backends.layout import Bucket, Layout, has_room
 from ms_optim.backends.primitive import operations as op
-from ms_optim.backends.primitive.bucket import BucketOps
+from ms_optim.backends.primitive.bucket import BucketColumns, PieceElements
+from ms_optim.backends.primitive.matched import MatchedElements, StockCall
+from ms_optim.backends.primitive.matching import find_match
 from ms_optim.backends.primitive.step import OpsRenderer, StepOps
-from ms_optim.compiler.passes import Work
+from ms_optim.backends.primitive.stock_ops import stock_ops_of
+from ms_optim.compiler.passes import Tick, Timetable, Work, arrange, tick_of
 from ms_optim.compiler.program import Program
+from ms_optim.compiler.specialize import specialized
 
 _assert = ops.Assert()
+# Below these sizes, tensors of one shape are stacked: copies cost less than an op for each.
+_ALONE_FOR_SINGLE_OPS, _ALONE_FOR_A_STOCK_OP_ON_CPU = 1 << 16, 1 << 14
+
+
+def _stock_calls(program: Program, timetable: Timetable) -> dict[int, StockCall]:
+    """By kernel, where the pass that updates is one of MindSpore's optimizer ops."""
+    calls = {}
+    for index, (kernel, works) in enumerate(zip(program.kernels, timetable.kernels)):
+        for time, work in works.items():
+            is_possible = tick_of(time) is Tick.ELEMENT and not kernel.whole_tensors
+            if is_possible and (match := find_match(work, stock_ops_of(devices.current()))):
+                calls[index] = StockCall(match, time)
+    return calls
+
+
+def _stacks(pieces: Sequence[Bucket], alone_from: int) -> list[list[Bucket]]:
+    """Small tensors that lie alone for a stock op go together where it cannot be used."""
+    stacks: list[list[Bucket]] = []
+    filling: dict[object, list[Bucket]] = {}
+    for piece in (each for each in pieces if each.elements):
+        if not piece.is_alone or piece.elements >= alone_from:
+            stacks.append([piece])
+        elif (stack := filling.get(piece.first.form)) and has_room(len(stack), piece.first):
+            stack.append(piece)
+        else:
+            stacks.append([piece])
+            filling[piece.first.form] = stacks[-1]
+    return stacks
 
 
 class _Dense(OpsRenderer):
@@ -33,22 +65,38 @@ class _Dense(OpsRenderer):
         layout: Layout,
         weights: Sequence[ms.Parameter],
         scalars: Sequence[ms.Parameter],
+        calls: Mapping[int, StockCall] | None,
     ) -> None:
+        """With `calls`, the step is for a gradient of every tensor."""
         source = Source()
         held = {each.slot: source.ref(scalar) for each, scalar in zip(program.scalars, scalars)}
-        step, self.layout = StepOps(source, program, held), layout
+        step, self.layout = StepOps(source, program, held, after="present"), layout
         self.temporaries: Temporaries = {}
-        stacks = [
-            (bucket.kernel, BucketOps(step, bucket, weights, self.temporaries), bucket.elements)
-            for bucket in layout.buckets
-        ]
-        super().__init__(step, stacks)
+        columns, elements = [], []
+        for bucket in layout.buckets:
+            call = (calls or {}).get(bucket.kernel)
+            stacks = _stacks(bucket.pieces or [bucket], 0 if call else _ALONE_FOR_SINGLE_OPS)
+            alone = {first.members[0] for first, *rest in stacks if first.is_alone and not rest}
+            own = BucketColumns(step, bucket, list(alone), self.temporaries)
+            columns.append((bucket.kernel, own))
+            elements += [
+                (
+                    bucket.kernel,
+                    MatchedElements(own, stack[0], weights, call)
+                    if call and stack[0].is_alone
+                    else PieceElements(own, stack, weights, all_present=calls is not None),
+                )
+                for stack in stacks
+            ]
+        super().__init__(step, columns, elements)
 
     def call(self, works: Mapping[int, Work]) -> None:
         emit_calls(self.step.source, self.layout, works, self.temporaries, self.step.program.ranks)
 
 
 class PrimitiveBackend(Backend):
+    """It has two steps: one for a gradient of every tensor, and a slower one that takes a mask."""
+
     name = "primitive"
     needs_shapes = True
 
@@ -56,22 +104,42 @@ class PrimitiveBackend(Backend):
         self, program: Program, weights: Sequence[ms.Parameter], scalars: Sequence[ms.Parameter]
     ) -> None:
         _refuse_missing_kernels(weights)
-        super().__init__(program, weights, Layout(program, for_ops=True))
-        step = _Dense(program, self.layout, weights, scalars).cell()
+        complete = specialized(program, all_present=True)
+        timetable = arrange(complete)
+        calls = _stock_calls(complete, timetable)
+        for_stock_ops = _ALONE_FOR_A_STOCK_OP_ON_CPU if devices.current().is_host else 0
+        alone_from = [
+            for_stock_ops if kernel in calls else _ALONE_FOR_SINGLE_OPS
+            for kernel in range(len(program.kernels))
+        ]
+        layout = Layout(program, alone_from)
+        super().__init__(program, weights, layout)
+        step = _Dense(complete, layout, weights, scalars, calls).cell(timetable)
         self.__dict__.update(
             step=step,
             stand_ins=self.checker.weights,
             is_current=memory.buffer(np.ones(1, np.int32)),
             checks_currency=devices.current().has_assert,
-            _alone=OwnGraph(step),
+            _parts=(program, scalars),
+            _graphs={},
             _presence=functools.lru_cache(8)(lambda present: op.presence(present, len(present))),
         )
         self.enable_tuple_broaden = True
+
+    @functools.cached_property
+    def masked_step(self) -> EagerCell:
+        """Most runs never need it."""
+        program, scalars = self._parts
+        program = specialized(program, all_present=False)
+        renderer = _Dense(program, self.layout, self.checker.weights, scalars, None)
+        return renderer.cell(arrange(program))
 
     def body(self, gradients: tuple[ms.Tensor, ...], present: tuple[bool, ...]) -> ms.Tensor:
         mask = op.presence(present, len(gradients))
         if self.checks_currency:
             mask = ops.depend(mask, _assert(self.is_current > 0, (self.is_current,)))
+        if present:
+            return self.masked_step(gradients, mask)
         return self.step(gradients, mask)
 
     def retire(self) -> None:
@@ -85,8 +153,11 @@ class PrimitiveBackend(Backend):
             else _plain(gradient)
             for weight, gradient in zip(self.stand_ins, gradients)
         )
+        name = "step" if all(present) else "masked_step"
+        if name not in self._graphs:
+            self._graphs[name] = OwnGraph(getattr(self, name))
         with without_gradients():
-            self._alone(filled, self._presence(present))
+            self._graphs[name](filled, self._presence(present))
 
 
 def _plain(gradient: ms.Tensor) -> ms.Tensor:

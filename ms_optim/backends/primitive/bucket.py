@@ -3,31 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import mindspore as ms
 
+from ms_optim.backends import memory
 from ms_optim.backends.calls import Temporaries
 from ms_optim.backends.generated import sequence
 from ms_optim.backends.layout import Bucket
+from ms_optim.backends.primitive import formats
 from ms_optim.backends.primitive import operations as op
-from ms_optim.backends.primitive.stack import Stack
+from ms_optim.backends.primitive.columns import Columns
+from ms_optim.backends.primitive.elements import Elements
 from ms_optim.backends.primitive.step import StepOps
 from ms_optim.compiler.program import GRADIENT, PRESENT, is_external
-from ms_optim.language.nodes import BLOCK, Level, Node, Slot
+from ms_optim.language.nodes import BLOCK, Node, Slot, constant
 
 
-class BucketOps(Stack):
+class BucketColumns(Columns):
     def __init__(
-        self,
-        step: StepOps,
-        bucket: Bucket,
-        weights: Sequence[ms.Parameter],
-        temporaries: Temporaries,
+        self, step: StepOps, bucket: Bucket, alone: Sequence[int], temporaries: Temporaries
     ) -> None:
-        super().__init__(step, (len(bucket.members), bucket.first.length), bucket.first.start)
+        """`alone` lists the program's members that are not stacked with others."""
+        self.row_of = {member: row for row, member in enumerate(bucket.members)}
+        super().__init__(step, len(bucket.members), sorted(self.row_of[each] for each in alone))
         self.bucket, self.temporaries = bucket, temporaries
         self.members = [step.program.members[index] for index in bucket.members]
-        self.weights = self.source.ref(tuple(weights[index] for index in bucket.members))
+        self.values[PRESENT] = self.fact(PRESENT)
 
     def fact(self, found: Node) -> str:
         if found.op == "present":
@@ -36,56 +38,102 @@ class BucketOps(Stack):
             return self.rows_of(self.step.setting_table(found.attr), [m.row for m in self.members])
         return self.tensor([getattr(member, found.op) for member in self.members])
 
-    def rows_of(self, table: str, rows: list[int]) -> str:
-        return self.source.call(op.gather, table, self.tensor(rows, "int32", (-1,)), 0)
-
     def read_slot(self, slot: Slot) -> str:
-        source, is_column = self.source, slot.level is Level.TENSOR
         if slot.temporary:
-            value = self.temporaries[self.bucket.index, slot]
-            return source.call(op.reshape, value, (-1, 1)) if is_column else value
-        if is_external(slot):
-            return self.read_external(slot)
-        buffer = self.bucket.buffers[slot]
-        if buffer.dtype == ms.int16:
-            bits = source.call(op.reshape, source.ref(buffer), self.shape)
-            return source.call(op.from_bfloat16_bits, bits)
-        rows = self.read(
-            source.ref(buffer), (self.shape[0], -1), "float64" if is_column else "float32"
-        )
-        return source.call(op.per_element, rows, self.shape[1]) if slot.per_block else rows
-
-    def read_external(self, slot: Slot) -> str:
-        rows, first = self.whole_rows(slot), self.bucket.first
-        if first.length != first.size:
-            rows = self.source.assign(f"{rows}[:, {first.start}:{first.stop}]")
-        if slot != GRADIENT:
-            return rows
-        present, zero = self.values.get(PRESENT) or self.fact(PRESENT), self.tensor(0.0, "float32")
-        present, zero = (self.unbroadcast(each, rows) for each in (present, zero))
-        return self.source.call(op.select, present, rows, zero)
-
-    def whole_rows(self, slot: Slot) -> str:
-        if slot != GRADIENT:
-            return self.source.call(op.as_rows, self.weights)
-        indices = self.source.ref(tuple(self.bucket.members))
-        return self.source.call(op.as_rows, self.source.call(op.picked, "gradients", indices))
+            return self.temporaries[self.bucket.index, slot]
+        return self.source.ref(self.bucket.buffers[slot])
 
     def write_slot(self, slot: Slot, value: str) -> None:
-        source, first = self.source, self.bucket.first
         if slot.temporary:
+            self.readers.append(value)
             self.temporaries[self.bucket.index, slot] = value
-        elif not is_external(slot):
-            buffer = self.bucket.buffers[slot]
-            if slot.per_block:
-                value = source.assign(f"{value}[:, ::{BLOCK}]")
-            elif buffer.dtype == ms.int16:
-                value = source.call(op.to_bfloat16_bits, value)
-            self.writes.append((op.write, (source.ref(buffer),), value))
         else:
-            if first.length != first.size:
-                old = self.whole_rows(slot)
-                parts = [f"{old}[:, :{first.start}]"] * (first.start > 0) + [value]
-                parts += [f"{old}[:, {first.stop}:]"] * (first.stop < first.size)
-                value = source.call(op.join_columns, sequence(parts))
-            self.writes.append((op.write_rows, (self.weights,), value))
+            flat = self.source.call(op.reshape, self.cast(value, slot.dtype), (-1,))
+            self.writes.append((op.assign, (self.read_slot(slot),), flat))
+
+
+class PieceElements(Elements):
+    """Of one piece, or of some pieces of one form that it stacks for the pass."""
+
+    def __init__(
+        self,
+        columns: BucketColumns,
+        pieces: Sequence[Bucket],
+        weights: Sequence[ms.Parameter],
+        all_present: bool,
+    ) -> None:
+        self.pieces, self.first, self.all_present = pieces, pieces[0].first, all_present
+        self.members = [index for piece in pieces for index in piece.members]
+        self.weights = [weights[index] for index in self.members]
+        self.temporaries, self.bucket_index = columns.temporaries, columns.bucket.index
+        rows = [columns.row_of[index] for index in self.members]
+        shape = self.first.shape if rows[0] in columns.alone else (len(rows), self.first.length)
+        precision = columns.step.program.kernels[self.first.kernel].weight.precision
+        super().__init__(columns, rows, shape, self.first.start, precision)
+
+    def holders(self, slot: Slot) -> list[ms.Parameter]:
+        return self.weights if is_external(slot) else [each.buffers[slot] for each in self.pieces]
+
+    def read_slot(self, slot: Slot) -> str:
+        if slot.temporary:
+            return self.temporaries[self.bucket_index, slot]
+        value = self.whole(slot)
+        if slot.per_block:
+            rows = self.source.call(formats.per_element, value, self.first.length)
+            return self.reshaped(rows, self.matrix, self.shape)
+        if is_external(slot) and self.first.length != self.first.size:
+            value = self.source.assign(f"{value}[:, {self.first.start}:{self.first.stop}]")
+        if slot != GRADIENT or self.all_present:
+            return value
+        self.latest = value
+        return self.chosen(PRESENT, value, self.operand(constant(0.0), True))
+
+    def whole(self, slot: Slot) -> str:
+        """All that the tensors hold, which may be more than this process updates."""
+        source, holders = self.source, self.holders(slot)
+        as_bits = slot != GRADIENT and holders[0].dtype == ms.int16
+        dtype = "int32" if as_bits else self.precision
+        if len(holders) > 1:
+            held = self.gradients() if slot == GRADIENT else source.ref(tuple(holders))
+            value = source.call(op.stacked, held, self.dtype(dtype))
+        elif slot == GRADIENT:
+            value = self.cast(
+                self.in_turn(source.call(op.item, "gradients", self.members[0])), dtype
+            )
+        else:
+            value = self.in_turn(source.ref(holders[0]))
+            value = value if holders[0].dtype == memory.DTYPES[dtype] else self.cast(value, dtype)
+        if slot.per_block or not self.is_alone:
+            value = source.call(op.reshape, value, (len(self.members), -1))
+        return source.call(formats.from_bfloat16_bits, value) if as_bits else value
+
+    def gradients(self) -> str:
+        steps = {later - earlier for earlier, later in pairwise(self.members)}
+        if len(steps) == 1:  # One op to compile, and not one for each.
+            return f"gradients[{self.members[0]}:{self.members[-1] + 1}:{steps.pop()}]"
+        item = self.source.ref(op.item)
+        return sequence([f"{item}(gradients, {index})" for index in self.members])
+
+    def write_slot(self, slot: Slot, value: str) -> None:
+        source, first = self.source, self.first
+        if slot.temporary:
+            self.temporaries[self.bucket_index, slot] = value
+            return
+        holders = self.holders(slot)
+        if slot.per_block:
+            value = source.assign(f"{self.reshaped(value, self.shape, self.matrix)}[:, ::{BLOCK}]")
+        elif holders[0].dtype == ms.int16:
+            value = source.call(formats.to_bfloat16_bits, value)
+        elif is_external(slot) and first.length != first.size:
+            old = self.whole(slot)
+            parts = [f"{old}[:, :{first.start}]"] * (first.start > 0) + [value]
+            parts += [f"{old}[:, {first.stop}:]"] * (first.stop < first.size)
+            value = source.call(op.join_columns, sequence(parts))
+        if len(holders) > 1:
+            self.writes.append((op.write_rows, (source.ref(tuple(holders)),), value))
+        elif slot.dtype == self.precision:
+            if slot.per_block or not self.is_alone:
+                value = source.call(op.reshape, value, holders[0].shape)
+            self.writes.append((op.assign, (source.ref(holders[0]),), value))
+        else:
+            self.writes.append((op.write, (source.ref(holders[0]),), value))

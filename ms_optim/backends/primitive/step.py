@@ -1,4 +1,4 @@
-"""Renders a timetable as calls to MindSpore's ops. Values are 2-D, with a row for each tensor."""
+"""Renders a timetable as calls to MindSpore's ops: what all parts share, and the step's own."""
 
 from __future__ import annotations
 
@@ -12,71 +12,144 @@ from ms_optim.backends import memory
 from ms_optim.backends.generated import EagerCell, Source, sequence
 from ms_optim.backends.primitive import operations as op
 from ms_optim.backends.walk import Part, Renderer, render
-from ms_optim.compiler.passes import Tick, Work, arrange
+from ms_optim.compiler.passes import Tick, Timetable, Work
 from ms_optim.compiler.program import Program, Store
-from ms_optim.language.nodes import TRUE, Level, Node, Slot, walk
+from ms_optim.language.nodes import TRUE, Level, Node, Slot, load, walk
+
+_COUNTING = ("add", "sub", "max", "min", "where")
+
+Write = tuple[Callable[..., object], tuple[str, ...], str]  # A function, its targets and the value.
 
 
 class Ops(Part[str]):
-    """What both the step and a stack of tensors do. Writes wait for the end of a piece of work."""
+    """Writes wait for the end of a piece of work."""
 
     def __init__(self, source: Source, step: Ops | None = None) -> None:
         super().__init__(step)
         self.source = source
         self.readers: list[str] = []  # Values that need what the writes will replace.
-        self.writes: list[tuple[Callable[..., object], tuple[str, ...], str]] = []
+        self.writes: list[Write] = []
+        self.tensors: dict[tuple[object, ...], str] = step.tensors if step else {}
 
     def tensor(
         self, values: object, dtype: str = "float64", shape: tuple[int, ...] = (-1, 1)
     ) -> str:
-        return self.source.ref(ms.Tensor(np.array(values, memory.held_as(dtype)).reshape(shape)))
+        with np.errstate(over="ignore"):
+            array = np.array(values, memory.held_as(dtype)).reshape(shape)
+        key = (array.tobytes(), array.dtype, array.shape)
+        if key not in self.tensors:
+            self.tensors[key] = self.source.ref(ms.Tensor(array))
+        return self.tensors[key]
 
     def constant(self, number: float | bool) -> str:
         return self.tensor(number, "bool" if isinstance(number, bool) else "float64")
 
-    def cast(self, value: str, dtype: str) -> str:
-        return self.source.call(
-            op.cast, value, self.source.ref(memory.DTYPES[memory.held_as(dtype)])
-        )
+    def dtype(self, name: str) -> str:
+        return self.source.ref(memory.DTYPES[memory.held_as(name)])
 
-    def read(self, held: str, shape: tuple[int, int], dtype: str = "float64") -> str:
-        return self.source.call(op.reshape, self.cast(held, dtype), shape)
+    def cast(self, value: str, dtype: str) -> str:
+        return self.source.call(op.cast, value, self.dtype(dtype))
 
     def copy(self, value: str) -> str:
         """A read shares the Parameter's memory, which a later store would change."""
         negate = op.ELEMENTWISE["neg"]
-        self.readers.append(self.source.call(negate, self.source.call(negate, value)))
-        return self.readers[-1]
+        return self.source.call(negate, self.source.call(negate, value))
 
     def compute(self, found: Node, args: Sequence[str], dtype: str) -> str:
         if found.op == "round":
             return self.cast(self.cast(args[0], found.attr), dtype)
         return self.source.call(op.ELEMENTWISE[found.op], *args)
 
+    def finish_writes(self) -> list[str]:
+        """Gives a variable for each, which has its value once the write is done."""
+        readers = sequence([*self.readers, *(value for _, _, value in self.writes)])
+        done = [
+            self.source.effect(write, *targets, self.source.call(op.depend, value, readers))
+            for write, targets, value in self.writes
+        ]
+        self.readers, self.writes = [], []
+        return done
+
+    def end(self, time: int, work: Work) -> None:
+        self.finish_writes()
+
+
+class NumberOps(Ops):
+    """Step-wide or per-tensor values: columns of float64, with one row or one for each tensor."""
+
+    def __init__(self, source: Source, step: Ops | None = None) -> None:
+        super().__init__(source, step)
+        self.held: dict[Node, str] = {}  # What was loaded, with counters perhaps as integers.
+
+    def value(self, found: Node) -> str:
+        """It may be one that the timetable lacks, made of those that it has."""
+        if found.level is Level.STEP and self._step is not self:
+            return self._step.value(found)
+        if found.level is not Level.CONSTANT and found not in self.values:
+            self.values[found] = self.apply(found)
+        return super().value(found)
+
     def apply(self, found: Node) -> str:
         return self.compute(found, list(map(self.value, found.args)), "float64")
 
-    def guarded(self, store: Store, value: str, when: str, old: Callable[[], str]) -> str:
-        return value if store.when is TRUE else self.source.call(op.select, when, value, old())
+    def loaded(self, slot: Slot, held: str) -> str:
+        """A column that later stores do not change."""
+        dtype = "int32" if self.counts_in_integers(slot) else "float64"
+        copy = self.copy(self.source.call(op.reshape, self.cast(held, dtype), (-1, 1)))
+        self.readers.append(copy)
+        self.held[load(slot)] = copy
+        return self.cast(copy, "float64") if dtype == "int32" else copy
 
-    def end(self, time: int, work: Work) -> None:
-        readers = sequence([*self.readers, *(value for _, _, value in self.writes)])
-        for write, targets, value in self.writes:
-            self.source.effect(write, *targets, self.source.call(op.depend, value, readers))
-        self.readers, self.writes = [], []
+    def counts_in_integers(self, slot: Slot) -> bool:
+        """Without float64, a counter that went through a float would stop at 2 ** 24."""
+        return slot.dtype == "int32" and memory.held_as("float64") != "float64"
+
+    def integer(self, found: Node) -> str:
+        if found.op == "load" and self.counts_in_integers(found.attr):
+            holder = self._step if found.level is Level.STEP else self
+            assert isinstance(holder, NumberOps)
+            return holder.held[found]
+        if found.op not in _COUNTING or not _is_whole(found):
+            return self.cast(self.value(found), "int32")
+        args = [self.value(arg) if arg.is_truth else self.integer(arg) for arg in found.args]
+        return self.compute(found, args, "int32")
+
+    def stored(self, store: Store, held: str) -> str:
+        """What the slot holds afterwards. `held` is what it holds now."""
+        dtype = "int32" if self.counts_in_integers(store.slot) else "float64"
+        value = self.integer(store.value) if dtype == "int32" else self.value(store.value)
+        if store.when is TRUE:
+            return value
+        old = self.source.call(op.reshape, self.cast(held, dtype), (-1, 1))
+        return self.source.call(op.select, self.value(store.when), value, old)
 
 
-class StepOps(Ops):
-    def __init__(self, source: Source, program: Program, scalars: Mapping[Slot, str]) -> None:
-        """`scalars` has an expression for each."""
+def _is_whole(found: Node) -> bool:
+    if found.op == "const":
+        return float(found.attr).is_integer()
+    if found.op == "load":
+        return found.attr.dtype == "int32"
+    return found.op in _COUNTING and all(arg.is_truth or _is_whole(arg) for arg in found.args)
+
+
+class StepOps(NumberOps):
+    def __init__(
+        self, source: Source, program: Program, scalars: Mapping[Slot, str], after: str = ""
+    ) -> None:
+        """`scalars` has an expression for each. None is read before `after` has its value."""
         super().__init__(source)
-        self.program, self.scalars = program, scalars
+        self.program, self.scalars, self.after = program, scalars, after
         self.terms: dict[Node, list[str]] = defaultdict(list)
         self.setting_tables: dict[str, str] = {}
+        self.numbers: dict[tuple[Node, str], str] = {}
+        self.latest: list[str] = []  # What the last piece of elements ended with.
 
     def load(self, found: Node) -> str:
         if found.op == "load":
-            return self.copy(self.read(self.scalars[found.attr], (1, 1)))
+            held = self.scalars[found.attr]
+            return self.loaded(
+                found.attr, self.source.call(op.depend, held, self.after) if self.after else held
+            )
         terms = sequence(self.terms[found] or [self.constant(0.0)])
         return self.source.call(op.sum_along, self.source.call(op.stack_rows, terms), 0)
 
@@ -86,13 +159,21 @@ class StepOps(Ops):
         index = self.cast(self.value(found.args[0]), "int32")
         if found.op == "element":
             picked = self.source.call(op.gather, self.scalars[found.attr], index, 0)
-            return self.read(picked, (1, 1))
+            return self.cast(picked, "float64")
         return self.source.call(op.gather, self.tensor(found.attr, shape=(-1,)), index, 0)
 
     def store(self, store: Store) -> None:
-        target, value, when = self.scalars[store.slot], *map(self.value, (store.value, store.when))
-        value = self.guarded(store, value, when, lambda: self.read(target, (1, 1)))
-        self.writes.append((op.write, (target,), value))
+        target = self.scalars[store.slot]
+        self.writes.append((op.write, (target,), self.stored(store, target)))
+
+    def number(self, found: Node, dtype: str) -> str:
+        """A constant or a step-wide value with no axes, as elements of that dtype need it."""
+        if found.level is Level.CONSTANT:
+            return self.tensor(found.attr, "bool" if found.is_truth else dtype, ())
+        if (found, dtype) not in self.numbers:
+            value = self.value(found) if found.is_truth else self.cast(self.value(found), dtype)
+            self.numbers[found, dtype] = self.source.call(op.reshape, value, ())
+        return self.numbers[found, dtype]
 
     def setting_table(self, name: str) -> str:
         """A row for each row of settings."""
@@ -123,16 +204,18 @@ def cell_of(
     return source.build(sequence([results[root] for root in roots]))
 
 
+Parts = Sequence[tuple[int, Part[str]]]  # Each after its kernel's number.
+
+
 class OpsRenderer(Renderer[str]):
     step: StepOps
 
-    def __init__(self, step: StepOps, stacks: Sequence[tuple[int, Part[str], int]]) -> None:
-        """Each of `stacks` comes with its kernel's number and its count of elements."""
-        self.step, self.stacks = step, stacks
+    def __init__(self, step: StepOps, columns: Parts, elements: Parts) -> None:
+        self.step, self.columns, self.elements = step, columns, elements
 
     def parts(self, tick: Tick) -> Iterable[tuple[int, Part[str]]]:
-        return [(kernel, part) for kernel, part, size in self.stacks if size or tick is Tick.TENSOR]
+        return self.columns if tick is Tick.TENSOR else self.elements
 
-    def cell(self) -> EagerCell:
-        render(arrange(self.step.program), self)
+    def cell(self, timetable: Timetable) -> EagerCell:
+        render(timetable, self)
         return self.step.source.build(self.step.tensor(1.0, "float32"))

@@ -102,7 +102,7 @@ def test_resumes_bit_for_bit(tmp_path):
     assert_same(values(resumed.parameters), values(unbroken.parameters))
     assert_same(state_of(resumed), state_of(unbroken))
 
-    with pytest.raises(ValueError, match="no place for 'lbfgs.start.w1'"):
+    with pytest.raises(ValueError, match=r"no place for 'lbfgs\.start\.w1'"):
         build(START[:1]).load_state_dict(unbroken.state_dict())
     with pytest.raises(ValueError, match=r"no place for .*exp_avg"):
         resumed.load_state_dict(ms_optim.Lion(support.parameters()).state_dict())

@@ -172,8 +172,7 @@ def state_bytes(name, **arguments):
         optimizer = ms_optim.Muon(groups, shard=True)
     else:
         optimizer = build(name, shapes=[(8000, 64), *block * 4], **arguments)
-    buckets = optimizer._built.backend.layout.buckets
-    return sum(buffer.nbytes for bucket in buckets for buffer in bucket.buffers.values())
+    return sum(buffer.nbytes for buffer in optimizer._built.backend.layout.buffers)
 
 
 def save(folder, name, **arguments):
