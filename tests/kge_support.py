@@ -80,6 +80,9 @@ def plain_score(spec, h, r, t, projection=None):
         return (h * r * t).sum()
     if spec.name == "ComplEx":
         return (complex_(h) * complex_(r) * complex_(t).conj()).sum().real
+    if spec.name == "SimplE":
+        both = h[:half] * r[:half] * t[half:] + t[:half] * r[half:] * h[half:]
+        return (both.sum() / 2).clip(-20, 20)
     if spec.name == "RESCAL":
         return h @ r.reshape(len(h), len(h)) @ t
     if spec.name == "RotatE":

@@ -1,3 +1,6 @@
-"""Knowledge-graph embeddings. The interface is `ms-optim kge`; these modules are private."""
+"""Knowledge-graph embeddings: `ms-optim kge` from Python. The modules in here are private."""
 
-__all__: list[str] = []
+from ms_optim.kge.api import evaluate, load, train
+from ms_optim.kge.embeddings import Embeddings, Pair, Triple
+
+__all__ = ["Embeddings", "Pair", "Triple", "evaluate", "load", "train"]

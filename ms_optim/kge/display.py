@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections import defaultdict
 from statistics import fmean
@@ -12,6 +13,8 @@ from tqdm import tqdm
 from ms_optim.kge.jobs import Ranked, Ranking, Stepped, Timetable
 from ms_optim.kge.ranking import summarize
 
+Figures = dict[str, float]
+
 _SECONDS_BETWEEN_BARS_IN_A_LOG = 30
 
 
@@ -20,7 +23,8 @@ def note(text: str) -> None:
 
 
 def say(text: str) -> None:
-    tqdm.write(text, file=sys.stdout)
+    """A file's name may hold bytes that are not UTF-8; they become escapes."""
+    tqdm.write(os.fsencode(text).decode(errors="backslashreplace"), file=sys.stdout)
     sys.stdout.flush()
 
 
@@ -32,26 +36,26 @@ class _LogFile:
             print(text.strip(), file=sys.stderr, flush=True)
 
 
-def _bar(title: str, total: int, unit: str, leave: bool) -> tqdm:
+def _bar(title: str, total: int, unit: str, leave: bool, done: int = 0) -> tqdm:
     if sys.stderr.isatty():
-        return tqdm(desc=title, total=total, unit=unit, leave=leave, miniters=1)
-    interval = _SECONDS_BETWEEN_BARS_IN_A_LOG
-    return tqdm(desc=title, total=total, unit=unit, file=_LogFile(), mininterval=interval)
+        return tqdm(desc=title, total=total, initial=done, unit=unit, leave=leave, miniters=1)
+    interval, file = _SECONDS_BETWEEN_BARS_IN_A_LOG, _LogFile()
+    return tqdm(desc=title, total=total, initial=done, unit=unit, file=file, mininterval=interval)
 
 
 class TrainingDisplay:
     """The bar follows the slowest worker. A log line has the mean of the losses since the last."""
 
-    def __init__(self, workers: int, timetable: Timetable) -> None:
-        self.timetable, self.steps = timetable, [0] * workers
+    def __init__(self, workers: int, timetable: Timetable, start: int) -> None:
+        self.timetable, self.steps = timetable, [start] * workers
         self.losses: dict[int, list[float]] = defaultdict(list)
         self.bar: tqdm | None = None
-        self.logged = 0
+        self.logged = start // timetable.log_interval
 
     def show(self, worker: int, event: Stepped) -> None:
         total, interval = self.timetable.max_step, self.timetable.log_interval
         if self.bar is None:
-            self.bar = _bar("Training", total, "step", leave=True)
+            self.bar = _bar("Training", total, "step", leave=True, done=min(self.steps))
         if event.loss is not None:
             self.losses[-(-event.step // interval)].append(event.loss)
             self.bar.set_postfix_str(f"loss {event.loss:.4f}", refresh=False)
@@ -71,22 +75,26 @@ class RankingDisplay:
     def __init__(self, workers: int, triples: dict[str, int]) -> None:
         self.workers, self.triples = workers, triples
         self.ranks: list[np.ndarray] = []
+        self.figures: dict[str, Figures] = {}  # The latest of each split.
         self.bar: tqdm | None = None
 
-    def show(self, event: Ranking | Ranked) -> None:
+    def show(self, event: Ranking | Ranked) -> bool:
+        """Gives whether this completed a split's figures."""
         if isinstance(event, Ranking):
             if self.bar is None and sys.stderr.isatty():
                 self.bar = _bar(event.split, self.triples[event.split], "triple", leave=False)
             if self.bar is not None:
                 self.bar.update(event.triples_done)
-            return
+            return False
         self.ranks.append(event.ranks)
-        if len(self.ranks) == self.workers:
-            self.close()
-            when = "" if event.step is None else f" at step {event.step}"
-            for name, value in summarize(np.concatenate(self.ranks)).items():
-                say(f"{event.split} average {name}{when}: {value:.4f}")
-            self.ranks = []
+        if len(self.ranks) < self.workers:
+            return False
+        self.close()
+        self.figures[event.split], self.ranks = summarize(np.concatenate(self.ranks)), []
+        when = "" if event.step is None else f" at step {event.step}"
+        for name, value in self.figures[event.split].items():
+            say(f"{event.split} average {name}{when}: {value:.4f}")
+        return True
 
     def close(self) -> None:
         if self.bar is not None:

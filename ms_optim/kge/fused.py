@@ -22,6 +22,7 @@ from ms_optim.settings.options import requested_backend
 
 Gradients = Callable[..., Sequence[Tensor]]
 
+_INPUTS = 9
 _MODELS = ("DistMult", "ComplEx")
 _HEADERS = (
     ("products.h", "ms_optim.kge"),
@@ -41,12 +42,12 @@ def fused_gradients(
     built = fused_or_none(backend, lambda: library.for_cpu(source))
     if built is None:
         return None
-    norm = loss.regularization_norm
-    settings = np.array(  # As in native/gradients.h. At temperature 0 the softmax is uniform.
-        [model == "ComplEx", corrupts_heads, loss.temperature or 0, loss.penalty_factor, norm],
-        np.float32,
-    )
-    return _Kernel(built, settings)
+    settings = [  # As in native/gradients.h. At temperature 0 the softmax is uniform.
+        *(model == "ComplEx", corrupts_heads, loss.temperature or 0),
+        *(loss.penalty_factor, loss.regularization_norm),
+        *(loss.is_hinge, loss.margin, loss.pairwise, loss.by_degree, loss.n3, loss.offset),
+    ]
+    return _Kernel(built, np.array(settings, np.float32))
 
 
 class _Kernel:
@@ -55,9 +56,10 @@ class _Kernel:
         self.kernel.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 5]
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        entities, negatives, relations = shapes = [rows.shape for rows in inputs[2:]]
+        entities, negatives, relations = shapes = [rows.shape for rows in inputs[2:5]]
         gradients = [np.empty(shape, np.float32) for shape in shapes]
-        addresses = [*map(address_of, inputs)]
+        addresses = [0 if each is None else address_of(each) for each in inputs]
+        addresses += [0] * (_INPUTS - len(inputs))
         addresses += [array.ctypes.data for array in (self.settings, *gradients)]
         data = (ctypes.c_void_p * len(addresses))(*addresses)
         if self.kernel(data, relations[0], entities[0], *negatives):

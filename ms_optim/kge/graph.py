@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ms_optim.kge.layouts import SPLITS, find_layout
+from ms_optim.kge import download
+from ms_optim.kge.layouts import BUILT_IN, SPLITS, Layout, find_layout
 from ms_optim.kge.lines import LineError, Note
 from ms_optim.kge.triples import HEAD, RELATION, TAIL, TripleFile, read_triples
 
@@ -29,6 +30,7 @@ class Graph:
     relation_count: int
     entity_names: list[str] | None = None
     relation_names: list[str] | None = None
+    importance: np.ndarray | None = None  # Of each training triple.
 
     def all_triples(self) -> np.ndarray:
         return np.concatenate([self.train, self.valid, self.test])
@@ -40,6 +42,15 @@ class Graph:
         text = "\n".join([*self.entity_names, "", *self.relation_names])
         return hashlib.sha256(text.encode()).hexdigest()
 
+    def digest(self) -> str:
+        """Of all that a training depends on."""
+        counts = self.entity_count, self.relation_count, len(self.train), len(self.valid)
+        state = hashlib.sha256(repr((counts, self.numbering_digest())).encode())
+        for array in (self.train, self.valid, self.importance):
+            if array is not None and array.size:
+                state.update(np.ascontiguousarray(array).data)
+        return state.hexdigest()
+
 
 def load_graph(
     data_path: Path,
@@ -48,8 +59,28 @@ def load_graph(
     data_format: str = "built_in",
     data_files: Sequence[str] | None = None,
     delimiter: str | None = None,
+    weighted: bool = False,
+    sha256: str | None = None,
 ) -> Graph:
-    layout = find_layout(data_path, dataset, note, data_format, data_files or (), delimiter)
+    def count_download(folder: Path) -> download.Counts:
+        def unsaid(text: str) -> None:
+            """It would name a scratch folder, and is said when the files are read in place."""
+
+        graph = _read(find_layout(folder.parent, folder.name, unsaid, "built_in", (), None), unsaid)
+        return graph.entity_count, graph.relation_count
+
+    is_built_in = data_format in BUILT_IN and not data_files
+    if is_built_in and download.is_needed(data_path, dataset):
+        download.download(dataset, data_path / dataset, note, count_download, sha256)
+    elif sha256:
+        note("--sha256 is checked only in a download, and this data needs none")
+    files = data_files or ()
+    return _read(
+        find_layout(data_path, dataset, note, data_format, files, delimiter, weighted), note
+    )
+
+
+def _read(layout: Layout, note: Note) -> Graph:
     entities, relations = layout.entities, layout.relations
     files = {
         split: read_triples(path, layout.syntax, entities, relations, note)
@@ -60,9 +91,8 @@ def load_graph(
     train, valid, test = (
         files[split].triples if split in files else np.empty((0, 3), np.int64) for split in SPLITS
     )
-    graph = Graph(
-        train, valid, test, len(entities), len(relations), entities.names(), relations.names()
-    )
+    names, importance = (entities.names(), relations.names()), files["train"].importance
+    graph = Graph(train, valid, test, len(entities), len(relations), *names, importance)
     if layout.has_free_columns:
         _refuse_unknown_headers(graph, list(files.values()))
         _report_swapped_columns(graph, files["train"], note)

@@ -24,6 +24,7 @@ _TITLES = {
     for kind in ("", "entity", "node")
     for aspect in ("", "id", "name", "type", "label", "index")
 }
+_WEIGHT_TITLES = ("w", "weight", "weights", "edgeweight", "importance", "edgeimportance")
 _PUNCTUATION = re.compile(r"[\W_]+")
 _MAP_HEADER = re.compile(r"(\W*(id|index|name|label|entity|entities|relations?)_?)+\W*", re.I)
 
@@ -54,6 +55,16 @@ def triple_columns(header: list[str]) -> list[int]:
                 )
         columns.append(best)
     return columns
+
+
+def weight_column(header: list[str], taken: list[int]) -> int:
+    """The only other column, or else the one whose title says so."""
+    others = [column for column in range(len(header)) if column not in taken]
+    if len(others) > 1:
+        others = [x for x in others if _PUNCTUATION.sub("", header[x].lower()) in _WEIGHT_TITLES]
+    if len(others) != 1:
+        raise ValueError("--has_edge_importance needs one column that is titled 'weight'")
+    return others[0]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import mindspore as ms
 import numpy as np
 
 from ms_optim import sparse
+from ms_optim.kge.queries import PairQuery, TripleQuery
 from ms_optim.kge.ranking import Questions, Ranker
-from ms_optim.kge.sampling import batches
-from ms_optim.kge.saved import TableFile
+from ms_optim.kge.sampling import Place, batches
 from ms_optim.kge.scores import ModelSpec
+from ms_optim.kge.table_file import TableFile
 from ms_optim.kge.team import Link
 from ms_optim.kge.trainer import Recipe, Share, Trainer
 
@@ -26,6 +27,22 @@ _STEPS_BETWEEN_LOSSES = 200
 class Stepped:
     step: int
     loss: float | None = None
+
+
+@dataclass(frozen=True)
+class Position:
+    """What a worker needs, beside the tables, to go on where it was."""
+
+    place: Place = field(default_factory=Place)
+    private_updates: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Paused:
+    """The worker waits for a checkpoint, and all of its updates are in the shared tables."""
+
+    position: Position
+    is_final: bool
 
 
 @dataclass(frozen=True)
@@ -85,6 +102,7 @@ class Timetable:
     log_interval: int
     eval_interval: int
     sync_interval: int | None
+    checkpoint_interval: int | None = None
 
 
 @dataclass(frozen=True)
@@ -97,6 +115,7 @@ class TrainingJob:
     eval_batch_size: int
     valid: Questions | None
     test: Questions | None
+    start: Position = field(default_factory=Position)
 
     def run(self, shared: dict[str, sparse.HostTable], link: Link) -> None:
         self.runtime.start()
@@ -104,17 +123,22 @@ class TrainingJob:
 
     def train(self, tables: dict[str, sparse.HostTable], link: Link) -> None:
         runtime, recipe, timetable = self.runtime, self.recipe, self.timetable
-        on_gpu = runtime.gpu is not None
-        trainer = Trainer(recipe, tables, self.share, on_gpu, runtime.keeps_tables_on_gpu)
+        placement = runtime.gpu is not None, runtime.keeps_tables_on_gpu
+        trainer = Trainer(recipe, tables, self.share, *placement, self.start.private_updates)
         weights = [table.weights for table in tables.values()]
         ranker = Ranker(recipe.model.build(), weights, self.eval_batch_size)
-        generator = np.random.default_rng(self.seed)
-        stream = batches(self.share.triples, trainer.entity_count, recipe.batch, generator)
+        share, place, generator = self.share, self.start.place, np.random.default_rng(self.seed)
+        stream = batches(
+            share.triples, trainer.entity_count, recipe.batch, generator, share.importance, place
+        )
         reported = -math.inf
-        link.barrier()  # Workers take different times to start, and should train side by side.
-        for step, batch in zip(range(1, timetable.max_step + 1), stream):
+        # Workers take different times to start, and should train side by side.
+        is_over = link.barrier() or place.step >= timetable.max_step
+        while not is_over:
+            batch, step = next(stream), place.step
+            is_over = step == timetable.max_step
             measured = step % timetable.log_interval == 0 or step % _STEPS_BETWEEN_LOSSES == 0
-            loss = trainer.loss(batch) if measured or step == timetable.max_step else None
+            loss = trainer.loss(batch) if measured or is_over else None
             if loss is not None and not math.isfinite(loss):
                 raise ValueError(f"the loss is {loss} at step {step}; lower --lr or --gamma")
             trainer.step(batch)
@@ -124,10 +148,15 @@ class TrainingJob:
             if timetable.sync_interval and step % timetable.sync_interval == 0:
                 tables["entity"].flush()
                 link.barrier()
-            if self.valid is not None and step % timetable.eval_interval == 0:
+            if self.valid is not None and (is_over or step % timetable.eval_interval == 0):
                 trainer.publish()
                 link.barrier()
                 _rank(ranker, self.valid, "Valid", link, step)
+                is_over = link.barrier() or is_over
+            interval = timetable.checkpoint_interval
+            if interval and (is_over or step % interval == 0):
+                trainer.publish()
+                link.report(Paused(Position(place, trainer.private_updates()), is_over))
                 link.barrier()
         trainer.publish()
         link.report(Trained())
@@ -150,6 +179,17 @@ class EvaluationJob:
         resident = self.runtime.keeps_tables_on_gpu
         ranker = Ranker(self.model.build(), tables, self.batch_size, resident)
         _rank(ranker, self.test, "Test", link)
+
+
+@dataclass(frozen=True)
+class QueryJob:
+    runtime: Runtime
+    query: TripleQuery | PairQuery
+    files: list[TableFile]
+
+    def run(self, shared: None, link: Link) -> None:
+        self.runtime.start()
+        link.report(self.query.answer([file.open() for file in self.files]))
 
 
 def _rank(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ms_optim.kge import download, ntriples, openke
+from ms_optim.kge import ntriples, openke
 from ms_optim.kge.lines import Note
 from ms_optim.kge.numbering import (
     Names,
@@ -17,9 +17,9 @@ from ms_optim.kge.numbering import (
     read_stated_count,
 )
 from ms_optim.kge.triples import Syntax, delimited
-from ms_optim.settings.checks import nearest
 
 SPLITS = ("train", "valid", "test")
+BUILT_IN = ("built_in", "1")
 
 
 @dataclass(frozen=True)
@@ -38,75 +38,73 @@ def find_layout(
     data_format: str,
     data_files: Sequence[str],
     delimiter: str | None,
+    weighted: bool = False,
 ) -> Layout:
-    if data_files and data_format in ("built_in", "1", "openke"):
+    if data_files and data_format in (*BUILT_IN, "openke"):
         raise ValueError(
             "--data_files needs --format raw_udd_hrt (names), udd_hrt (ids) or ntriples"
         )
     if delimiter and data_format in ("ntriples", "openke"):
         raise ValueError(f"--format {data_format} has its own delimiters, so drop --delimiter")
+    if weighted and data_format in ("ntriples", "openke"):
+        raise ValueError(f"--format {data_format} has no weights, so drop --has_edge_importance")
     paths = [data_path / name for name in data_files]
-    if data_format in ("built_in", "1"):
-        return _built_in(_folder_of(data_path, dataset, note), delimiter, note)
+    if data_format in BUILT_IN:
+        return _built_in(data_path / dataset, delimiter, weighted, note)
     if data_format == "openke":
         return _openke(data_path / dataset, note)
     if data_format == "ntriples":
         splits = _given_splits(data_format, paths)
         return Layout(Names("entity"), Names("relation"), ntriples.read_statements, splits)
-    return _user_defined(data_format, paths, delimiter, note)
+    return _user_defined(data_format, paths, delimiter, weighted, note)
 
 
-def _folder_of(data_path: Path, dataset: str, note: Note) -> Path:
-    folder = data_path / dataset
-    if (folder / "train.txt").exists():
-        return folder
-    if folder.is_dir() and any(folder.iterdir()):
-        advice = "; for train2id.txt, use --format openke" * (folder / "train2id.txt").exists()
-        raise FileNotFoundError(f"{folder} has no train.txt{advice}")
-    if dataset not in download.PUBLIC:
-        present = {path.parent.name for path in data_path.glob("*/train.txt")}
-        names = {name.lower(): name for name in (*download.PUBLIC, *present)}
-        hint = f"did you mean {names[dataset.lower()]!r}?" if dataset.lower() in names else None
-        raise FileNotFoundError(
-            f"no data set {dataset!r}: put train.txt, valid.txt and test.txt in "
-            f"{folder.absolute()}, or name another; {hint or nearest(dataset, names.values())}"
-        )
-    download.download(dataset, folder, note)
-    return folder
+def plain_or_packed(path: Path) -> Path:
+    """`train.txt.gz` stands in for a missing `train.txt`."""
+    packed = path.with_name(f"{path.name}.gz")
+    return packed if packed.exists() and not path.exists() else path
 
 
-def _built_in(folder: Path, delimiter: str | None, note: Note) -> Layout:
+def _built_in(folder: Path, delimiter: str | None, weighted: bool, note: Note) -> Layout:
     def numbering(kind: str, name: str) -> Names:
-        path = folder / name
+        path = plain_or_packed(folder / name)
         return read_dictionary(path, kind, delimiter, note) if path.exists() else Names(kind)
 
     splits = _present_splits(folder, ".txt")
-    if folder.name == "Freebase" and (folder / "entity2id.txt").exists():
+    entity_map, relation_map = _openke_maps(folder)
+    if folder.name == "Freebase" and entity_map.exists():
         return Layout(
-            read_stated_count(folder / "entity2id.txt", "entity", note),
-            read_stated_count(folder / "relation2id.txt", "relation", note),
-            delimited("htr", delimiter),
+            read_stated_count(entity_map, "entity", note),
+            read_stated_count(relation_map, "relation", note),
+            delimited("htr", delimiter, weighted),
             splits,
         )
     entities = numbering("entity", "entities.dict")
     relations = numbering("relation", "relations.dict")
-    syntax = delimited("hrt", delimiter)
+    syntax = delimited("hrt", delimiter, weighted)
     return Layout(entities, relations, syntax, splits, has_free_columns=not entities.listed_in)
 
 
 def _openke(folder: Path, note: Note) -> Layout:
-    for name in ("entity2id.txt", "relation2id.txt", "train2id.txt"):
-        if not (folder / name).exists():
-            raise FileNotFoundError(f"{folder / name} is missing; check --data_path and --dataset")
+    entity_map, relation_map = _openke_maps(folder)
+    for path in (entity_map, relation_map, plain_or_packed(folder / "train2id.txt")):
+        if not path.exists():
+            raise FileNotFoundError(f"{path} is missing; check --data_path and --dataset")
     return Layout(
-        openke.read_map(folder / "entity2id.txt", "entity", note),
-        openke.read_map(folder / "relation2id.txt", "relation", note),
+        openke.read_map(entity_map, "entity", note),
+        openke.read_map(relation_map, "relation", note),
         openke.read_statements,
         _present_splits(folder, "2id.txt"),
     )
 
 
-def _user_defined(data_format: str, paths: list[Path], delimiter: str | None, note: Note) -> Layout:
+def _openke_maps(folder: Path) -> list[Path]:
+    return [plain_or_packed(folder / f"{kind}2id.txt") for kind in ("entity", "relation")]
+
+
+def _user_defined(
+    data_format: str, paths: list[Path], delimiter: str | None, weighted: bool, note: Note
+) -> Layout:
     match = re.fullmatch(r"(raw_)?udd_([hrt]{3})", data_format)
     if not match or len(set(match.group(2))) != 3:
         raise ValueError(
@@ -114,7 +112,7 @@ def _user_defined(data_format: str, paths: list[Path], delimiter: str | None, no
             f"t in the order of the columns, got {data_format!r}"
         )
     raw, order = match.groups()
-    syntax = delimited(order, delimiter)
+    syntax = delimited(order, delimiter, weighted)
     if raw:
         splits = _given_splits(data_format, paths)
         return Layout(Names("entity"), Names("relation"), syntax, splits, has_free_columns=True)
@@ -124,7 +122,8 @@ def _user_defined(data_format: str, paths: list[Path], delimiter: str | None, no
 
 
 def _present_splits(folder: Path, ending: str) -> dict[str, Path]:
-    return {split: path for split in SPLITS if (path := folder / f"{split}{ending}").exists()}
+    paths = {split: plain_or_packed(folder / f"{split}{ending}") for split in SPLITS}
+    return {split: path for split, path in paths.items() if path.exists()}
 
 
 def _given_splits(data_format: str, paths: list[Path], *maps: str) -> dict[str, Path]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gzip
 import io
 import json
 import re
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,7 +14,7 @@ from pathlib import Path
 Note = Callable[[str], None]
 Line = tuple[int, str]
 
-_OTHER_KINDS = {b"PK\x03\x04": "a zip archive or a workbook", b"\x1f\x8b": "gzip-compressed"}
+_GZIP_MARK, _ZIP_MARK = b"\x1f\x8b", b"PK\x03\x04"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _END_OF_FILE_MARK = "\x1a"
 _LONGEST_EXCERPT = 80
@@ -53,9 +55,15 @@ class TextFile:
 
     def _read(self) -> Iterator[Line]:
         data = self.path.read_bytes()
-        for mark, kind in _OTHER_KINDS.items():
-            if data.startswith(mark):
-                raise self.error(1, f"this file is {kind}, not text; unpack or export it")
+        if data.startswith(_GZIP_MARK):
+            try:
+                data = gzip.decompress(data)
+            except (OSError, EOFError, zlib.error) as error:
+                raise ValueError(f"{self.path} is a damaged gzip file: {error}") from None
+        if data.startswith(_ZIP_MARK):
+            raise self.error(
+                1, "this file is a zip archive or a workbook, not text; unpack or export it"
+            )
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "surrogateescape")
         number = 0
         try:

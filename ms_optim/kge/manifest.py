@@ -43,14 +43,14 @@ class Manifest:
         if path.name not in self.digests or not path.is_file():
             return False
         expected = self.digests[path.name]
-        return expected is None or expected == _digest_of_file(path)
+        return expected is None or expected == digest_of_file(path)
 
     def after_saving(self, record: Record, files: dict[str, Content]) -> bytes:
         """The latest flags are at the top level, where DGL-KE's tools look for them."""
         model, dataset = str(record["model_name"]), str(record["dataset"])
         config = {
             **record,
-            "files": {**self.digests, **{name: _digest(files[name]) for name in files}},
+            "files": {**self.digests, **{name: digest_of(files[name]) for name in files}},
             "other_models": [each for each in self.records if not is_about(each, model, dataset)],
         }
         return (json.dumps(config, indent=2, default=str) + "\n").encode()
@@ -95,13 +95,13 @@ def _files_of(record: Record) -> dict[str, str | None]:
     return dict.fromkeys([*(table_name(dataset, model, table) for table in tables), *maps])
 
 
-def _digest(content: Content) -> str:
+def digest_of(content: Content) -> str:
     state = hashlib.sha256()
     dump(content, state.update)
     return state.hexdigest()
 
 
-def _digest_of_file(path: Path) -> str:
+def digest_of_file(path: Path) -> str:
     state = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):

@@ -10,7 +10,7 @@ from mindspore import Tensor, nn
 
 from ms_optim.backends.transfer import on_device
 from ms_optim.kge.sampling import anchor_and_answer
-from ms_optim.kge.scores import Model
+from ms_optim.kge.scores import Model, Rows
 from ms_optim.kge.triples import RELATION
 
 _SCORES_HELD = 1 << 23
@@ -36,7 +36,10 @@ class KnownAnswers:
 
 
 class Questions:
-    """Triples to rank among `sample_size` random entities or all, less those that make `facts`."""
+    """Triples to rank among `sample_size` random entities or all, less those that make `facts`.
+
+    `by_degree` adds the other answers of a triple's batch to its candidates.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,9 @@ class Questions:
         facts: np.ndarray | None,
         sample_size: int | None = None,
         seed: int = 0,
+        by_degree: bool = False,
     ) -> None:
+        self.by_degree = by_degree
         self.triples, self.sample_size, self.seed = triples, sample_size, seed
         facts = triples[:0] if facts is None else facts
         self.known = {heads: KnownAnswers(triples, facts, heads) for heads in (False, True)}
@@ -55,10 +60,10 @@ def summarize(ranks: np.ndarray) -> dict[str, float]:
     return {"MRR": float((1 / ranks).mean()), "MR": float(ranks.mean()), **hits}
 
 
-class _CandidateScores(nn.Cell):
+class CandidateScores(nn.Cell):
     def __init__(self, model: Model, corrupts_heads: bool) -> None:
         super().__init__()
-        self.model, self.corrupts_heads = model, corrupts_heads
+        self.model, self.reversed = model, model.reverses(corrupts_heads)
 
     def construct(
         self,
@@ -68,7 +73,9 @@ class _CandidateScores(nn.Cell):
         projections: Tensor | None = None,
     ) -> Tensor:
         rows = (relations, projections)
-        queries = self.model.query(anchors, rows, self.corrupts_heads)
+        return self.compare(self.model.query(anchors, rows, self.reversed), candidates, rows)
+
+    def compare(self, queries: Tensor, candidates: Tensor, rows: Rows) -> Tensor:
         return self.model.against(queries.expand_dims(0), candidates, rows)
 
 
@@ -87,9 +94,10 @@ class Ranker:
     def __init__(
         self, model: Model, tables: list[np.ndarray], batch_size: int, resident: bool = False
     ) -> None:
-        self.entities, *self.by_relation = tables
+        self.entities, *by_relation = tables
+        self.by_relation = {heads: model.of_side(by_relation, heads) for heads in (False, True)}
         self.batch_size, self.resident = batch_size, resident
-        self.cells = {heads: _CandidateScores(model, heads) for heads in (False, True)}
+        self.cells = {heads: CandidateScores(model, heads) for heads in (False, True)}
         width = self.entities.shape[1]
         per_candidate = batch_size * width if model.expands_pairs else max(batch_size, width)
         self.block_size = max(1, _ELEMENTS_PER_BLOCK // per_candidate)
@@ -102,7 +110,9 @@ class Ranker:
         sample_size = questions.sample_size or entity_count
         sampled = sample_size < entity_count
         group_size = self.batch_size * max(1, _SCORES_HELD // entity_count // self.batch_size)
-        group_size = _TRIPLES_PER_SAMPLE if sampled else group_size
+        if sampled:
+            group_size = _TRIPLES_PER_SAMPLE
+            group_size += -group_size % self.batch_size if questions.by_degree else 0
         kept = list(self._blocks(self.entities)) if self.resident and not sampled else None
         generator = np.random.default_rng(questions.seed)
         ranks = np.empty((count, 2), np.int64)
@@ -126,7 +136,8 @@ class Ranker:
         ahead = _not_behind(self._scores(triples, heads, blocks, len(self.entities)), answers)
         for row, index in zip(ahead, group):
             row[questions.known[heads][index]] = False
-        return 1 + np.count_nonzero(ahead, axis=1)
+        ranks = 1 + np.count_nonzero(ahead, axis=1)
+        return ranks + self._mates_ahead(ahead, answers, answers) if questions.by_degree else ranks
 
     def _among_sample(
         self, questions: Questions, group: np.ndarray, heads: bool, sample: np.ndarray
@@ -136,10 +147,23 @@ class Ranker:
         # The answers are scored as candidates too: the same arithmetic keeps a tie exact.
         candidates = self.entities[np.concatenate([sample, answers])]
         scores = self._scores(triples, heads, self._blocks(candidates), len(candidates))
-        ahead = _not_behind(scores, len(sample) + np.arange(len(group)))[:, : len(sample)]
-        for row, index, answer in zip(ahead, group, answers):
+        columns = len(sample) + np.arange(len(group))
+        ahead = _not_behind(scores, columns)
+        for row, index, answer in zip(ahead[:, : len(sample)], group, answers):
             row &= ~np.isin(sample, questions.known[heads][index]) & (sample != answer)
-        return 1 + np.count_nonzero(ahead, axis=1)
+        ranks = 1 + np.count_nonzero(ahead[:, : len(sample)], axis=1)
+        return ranks + self._mates_ahead(ahead, answers, columns) if questions.by_degree else ranks
+
+    def _mates_ahead(
+        self, ahead: np.ndarray, answers: np.ndarray, columns: np.ndarray
+    ) -> np.ndarray:
+        """For each triple, how many other answers of its batch are. `columns` are the answers'."""
+        counts = np.empty(len(answers), np.int64)
+        for start in range(0, len(answers), self.batch_size):
+            batch = slice(start, start + self.batch_size)
+            is_other = answers[batch, None] != answers[batch]
+            counts[batch] = np.count_nonzero(ahead[batch, columns[batch]] & is_other, axis=1)
+        return counts
 
     def _blocks(self, candidates: np.ndarray) -> Iterator[_Block]:
         """All of one size, so that one graph serves them; the last may overlap."""
@@ -158,7 +182,7 @@ class Ranker:
             columns = slice(block.start, block.start + block.rows.shape[1])
             for batch, batch_scores in zip(padded, scores):
                 anchors = self.entities[batch[:, anchor_and_answer(heads)[0]]]
-                rows = [anchors, *(table[batch[:, RELATION]] for table in self.by_relation)]
+                rows = [anchors, *(table[batch[:, RELATION]] for table in self.by_relation[heads])]
                 result = self.cells[heads](block.rows, *map(Tensor.from_numpy, rows))
                 batch_scores[:, columns] = result.asnumpy()[0]
         return scores.reshape(-1, candidates)[: len(triples)]

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Iterator
 
 from ms_optim.kge.fields import LONGEST_LINE, Splitter
-from ms_optim.kge.headers import is_triple_header, triple_columns
+from ms_optim.kge.headers import is_triple_header, triple_columns, weight_column
 from ms_optim.kge.lines import Line, TextFile, excerpt
 
 Row = tuple[int, list[str]]
@@ -50,15 +50,15 @@ def tidy_lines(file: TextFile) -> Iterator[Line]:
 class Rows:
     """Rows of `width` fields, with their line numbers.
 
-    With an `order`, such as "htr", they are triples, and come as head, relation and tail. A header
-    may then give another order, and more columns.
+    With an `order`, such as "htr", they are triples, and come as head, relation and tail, and
+    then the weight if `width` is 4. A header may give another order, and more columns.
     """
 
     def __init__(
         self, file: TextFile, width: int, delimiter: str | None, order: str | None = None
     ) -> None:
         self._file, self._width, self._are_triples = file, width, order is not None
-        self._columns = [*(map(order.index, "hrt") if order else range(width))]
+        self._columns = [*map(order.index, "hrt"), *range(3, width)] if order else [*range(width)]
         lines, ahead = itertools.tee(tidy_lines(file))
         self._lines = lines
         rows = (each for each in ahead if not _is_skipped(each[1]))
@@ -94,6 +94,8 @@ class Rows:
     def _follow_header(self, number: int) -> None:
         try:
             self._columns = triple_columns(self._header)
+            if self._width > len(self._columns):
+                self._columns.append(weight_column(self._header, self._columns))
         except ValueError as error:
             raise self._file.error(number, str(error)) from None
 
@@ -157,6 +159,13 @@ class Rows:
             return ". For files that start with their count, use --format openke"
         if self._are_triples and _CLOSING_DOT.search(line.rstrip()):
             return ". For N-Triples, use --format ntriples"
+        if self._are_triples and not self._header and (len(fields), self._width) == (4, 3):
+            return (
+                ". Weights need --has_edge_importance. "
+                "More columns need a header that has head, relation and tail"
+            )
+        if self._are_triples and self._width == 4 and len(fields) == 3:
+            return ". With --has_edge_importance every triple of every file needs a weight"
         if self._are_triples and not self._header and len(fields) > self._width:
             return ". More columns need a header that has head, relation and tail"
         return ""

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from ms_optim.kge import partition
-from ms_optim.kge.display import RankingDisplay, TrainingDisplay, note, say
+from ms_optim.kge.display import Figures, RankingDisplay, TrainingDisplay, note, say
 from ms_optim.kge.graph import Graph
 from ms_optim.kge.jobs import (
     EvaluationJob,
+    Paused,
+    Position,
+    QueryJob,
     Ranked,
     Ranking,
     Runtime,
@@ -21,10 +23,12 @@ from ms_optim.kge.jobs import (
     Trained,
     TrainingJob,
 )
+from ms_optim.kge.keeping import Keeper
 from ms_optim.kge.placement import initial_tables
 from ms_optim.kge.ranking import Questions
-from ms_optim.kge.saved import TableFile
 from ms_optim.kge.scores import ModelSpec
+from ms_optim.kge.search import Found
+from ms_optim.kge.table_file import TableFile
 from ms_optim.kge.team import run_jobs
 from ms_optim.kge.trainer import Recipe, Share
 
@@ -38,6 +42,7 @@ class Evaluation:
     fraction: float
     filtered: bool
     sample_sizes: dict[str, int | None]  # For each split that is to be ranked; None for all.
+    by_degree: bool = False
 
 
 def train(
@@ -48,10 +53,11 @@ def train(
     runtimes: list[Runtime],
     by_relation: bool,
     seed: int,
-    save: Callable[[dict[str, np.ndarray]], None] | None,
-) -> None:
-    workers = len(runtimes)
-    shares = share_out(graph.train, workers, by_relation, _generator(seed, "partition"))
+    keeper: Keeper,
+) -> tuple[list[np.ndarray], Figures]:
+    """Gives the tables that were kept, and any test's figures."""
+    workers, generator = len(runtimes), _generator(seed, "partition")
+    shares = share_out(graph.train, workers, by_relation, generator, graph.importance)
     _describe(shares, recipe)
     valid, test = (
         _questions(graph, split, evaluation, workers, seed) for split in ("valid", "test")
@@ -62,7 +68,10 @@ def train(
         graph.relation_count,
         recipe.learning_rate,
         _generator(seed, "tables"),
+        recipe.optimizer,
     )
+    weights = {name: table.weights for name, table in tables.items()}
+    starts = keeper.restore(tables, workers)
     jobs = [
         TrainingJob(
             runtime,
@@ -73,29 +82,33 @@ def train(
             evaluation.batch_size,
             valid[index] if valid else None,
             test[index] if test else None,
+            starts[index],
         )
         for index, runtime in enumerate(runtimes)
     ]
-    training = TrainingDisplay(workers, timetable)
+    training = TrainingDisplay(workers, timetable, starts[0].place.step)
     ranking = RankingDisplay(workers, {"Valid": _count(valid), "Test": _count(test)})
     unfinished = set(range(workers))
+    paused: dict[int, Position] = {}
 
-    def listen(worker: int, event: Stepped | Trained | Ranking | Ranked) -> None:
+    def listen(worker: int, event: Stepped | Paused | Trained | Ranking | Ranked) -> None:
         if isinstance(event, Stepped):
             training.show(worker, event)
+        elif isinstance(event, Paused):
+            paused[worker] = event.position
+            if len(paused) == workers:
+                keeper.paused(tables, [paused.pop(k) for k in range(workers)], event.is_final)
         elif isinstance(event, Trained):
             unfinished.remove(worker)
             if not unfinished:
                 training.close()
-                weights = {name: table.weights for name, table in tables.items()}
-                _check_finite(weights)
-                if save:  # Before the test, which can be long enough to be interrupted.
-                    save(weights)
-        else:
-            ranking.show(event)
+                keeper.finish(weights)  # Before the test, which can be long enough to be cut off.
+        elif ranking.show(event) and isinstance(event, Ranked) and event.step is not None:
+            keeper.validated(tables, event.step, ranking.figures[event.split]["MRR"])
 
     with contextlib.closing(training), contextlib.closing(ranking):
-        run_jobs(jobs, tables, listen, runtimes[0].environment())
+        run_jobs(jobs, tables, listen, runtimes[0].environment(), keeper.should_stop)
+    return list(weights.values()), ranking.figures.get("Test", {})
 
 
 def evaluate(
@@ -105,7 +118,7 @@ def evaluate(
     evaluation: Evaluation,
     runtimes: list[Runtime],
     seed: int,
-) -> None:
+) -> Figures:
     test = _questions(graph, "test", evaluation, len(runtimes), seed)
     jobs = [
         EvaluationJob(runtime, model, files, evaluation.batch_size, questions)
@@ -113,27 +126,33 @@ def evaluate(
     ]
     with contextlib.closing(RankingDisplay(len(jobs), {"Test": _count(test)})) as ranking:
         run_jobs(jobs, None, lambda worker, event: ranking.show(event), runtimes[0].environment())
+    return ranking.figures["Test"]
+
+
+def answer(job: QueryJob) -> Found:
+    reports: list[Found] = []
+    run_jobs([job], None, lambda worker, found: reports.append(found), job.runtime.environment())
+    return reports[0]
 
 
 def share_out(
-    triples: np.ndarray, workers: int, by_relation: bool, generator: np.random.Generator
+    triples: np.ndarray,
+    workers: int,
+    by_relation: bool,
+    generator: np.random.Generator,
+    importance: np.ndarray | None = None,
 ) -> list[Share]:
     divide = partition.by_relation if by_relation else partition.at_random
+    if importance is not None:  # A fourth column leads each triple back to its weight.
+        triples = np.column_stack([triples, np.arange(len(triples))])
     parts = divide(triples, workers, generator)
     if not all(map(len, parts)):
         raise ValueError(f"{len(triples)} training triples are too few for --num_proc {workers}")
-    if not by_relation:
-        return [Share(part) for part in parts]
-    return [Share(*both) for both in zip(parts, partition.owned_relations(parts))]
-
-
-def _check_finite(tables: dict[str, np.ndarray]) -> None:
-    """The loss is sampled before an update, and from a few rows."""
-    for name, table in tables.items():
-        if not np.isfinite([table.min(), table.max()]).all():
-            raise ValueError(
-                f"the {name} table is not finite after training; lower --lr or --gamma"
-            )
+    owned = partition.owned_relations(parts) if by_relation else [None] * workers
+    return [
+        Share(part[:, :3], relations, None if importance is None else importance[part[:, 3]])
+        for part, relations in zip(parts, owned)
+    ]
 
 
 def _generator(seed: int, stream: str) -> np.random.Generator:
@@ -170,8 +189,9 @@ def _questions(
             note(f"--eval_percent {evaluation.fraction} leaves no {split} triple, so one is ranked")
         triples = triples[generator.integers(len(triples), size=max(1, count))]
     facts = graph.all_triples() if evaluation.filtered else None
+    size, by_degree = evaluation.sample_sizes[split], evaluation.by_degree
     return [
-        Questions(part, facts, evaluation.sample_sizes[split], int(generator.integers(1 << 62)))
+        Questions(part, facts, size, int(generator.integers(1 << 62)), by_degree)
         for part in np.array_split(triples, workers)
     ]
 

@@ -8,15 +8,18 @@ candidate's score is the plain score of its triple.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import mindspore as ms
 from mindspore import Tensor, ops
 
-Rows = tuple[Tensor, Any]  # Each triple's relation, and its projection in TransR or else None.
+Rows = tuple[Tensor, Tensor]  # Each triple's relation, and its projection in TransR or else None.
+_Table = TypeVar("_Table")
 
-_TINY = 1e-30  # Keeps the slope of a square root finite at zero.
+TINY = 1e-30  # Keeps the slope of a square root finite at zero.
+_SIMPLE_LIMIT = 20.0
 _matmul = ops.MatMul()
 _products = ops.BatchMatMul()
 _products_transposed = ops.BatchMatMul(transpose_b=True)
@@ -31,6 +34,7 @@ class ModelSpec:
     gamma: float
     double_ent: bool = False
     double_rel: bool = False
+    reciprocal: bool = False  # Heads are found as the tails of a second, inverse relation.
 
     def __post_init__(self) -> None:
         if self.name == "RotatE":
@@ -38,12 +42,20 @@ class ModelSpec:
                 raise ValueError("RotatE needs -de and no -dr: one angle for each complex number")
         elif self.name != "TransR" and self.double_ent != self.double_rel:
             raise ValueError(f"{self.name} needs rows of one width: give -de with -dr, or neither")
-        if self.name == "ComplEx" and self.entity_width % 2:
-            raise ValueError(f"ComplEx needs an even --hidden_dim, got {self.hidden_dim}")
+        if self.name in ("ComplEx", "SimplE") and self.entity_width % 2:
+            raise ValueError(f"{self.name} needs an even --hidden_dim, got {self.hidden_dim}")
 
     @property
     def entity_width(self) -> int:
         return self.hidden_dim * (2 if self.double_ent else 1)
+
+    @property
+    def relation_width(self) -> int:
+        return self.hidden_dim * (2 if self.double_rel else 1)
+
+    @property
+    def query_width(self) -> int:
+        return self.relation_width if self.name == "TransR" else self.entity_width
 
     @property
     def initial_range(self) -> float:
@@ -51,27 +63,38 @@ class ModelSpec:
 
     def table_shapes(self, entities: int, relations: int) -> dict[str, tuple[int, int]]:
         """The entity table first, then those that a relation id indexes."""
-        width = self.hidden_dim * (2 if self.double_rel else 1)
-        matrices = (relations, self.entity_width * width)
-        shapes = {"entity": (entities, self.entity_width), "relation": (relations, width)}
+        matrices = (relations, self.entity_width * self.relation_width)
+        shapes = {"relation": (relations, self.relation_width)}
         if self.name == "RESCAL":
             shapes["relation"] = matrices
         if self.name == "TransR":
             shapes["projection"] = matrices
-        return shapes
+        if self.reciprocal:
+            shapes |= {f"inverse_{name}": shape for name, shape in shapes.items()}
+        return {"entity": (entities, self.entity_width), **shapes}
 
-    def build(self) -> Model:
-        return MODELS[self.name](self)
+    def build(self, with_margin: bool = True) -> Model:
+        """Without the margin, a distance scores as minus itself."""
+        model = MODELS[self.name](self)
+        model.gamma *= with_margin
+        return model
 
 
-def _row_sums(x: Tensor) -> Tensor:
+def row_sums(x: Tensor) -> Tensor:
     """Over the last axis. On CPU, a product with ones is ten times as fast as ReduceSum."""
     width = x.shape[-1]
-    return _matmul(x.reshape(-1, width), ops.ones((width, 1), ms.float32)).reshape(x.shape[:-1])
+    return _matmul(x.reshape(-1, width), ops.ones((width, 1), x.dtype)).reshape(x.shape[:-1])
 
 
-def _root(x: Tensor) -> Tensor:
-    return ops.sqrt(ops.relu(x) + _TINY)
+def root(x: Tensor) -> Tensor:
+    return ops.sqrt(ops.relu(x) + TINY)
+
+
+def moduli(x: Tensor) -> Tensor:
+    """Of complex rows, at both the real and the imaginary part."""
+    real, imaginary = _halves(x * x)
+    sizes = ops.sqrt(real + imaginary)
+    return _join((sizes, sizes))
 
 
 def _complex_product(x: Tensor, real: Tensor, imaginary: Tensor, conjugate: bool) -> Tensor:
@@ -93,16 +116,30 @@ class Model:
 
     # Whether `against` makes a vector, and not just a number, for each query and candidate.
     expands_pairs = False
+    # Whether `against` takes a small difference of large sums, which float32 blurs.
+    subtracts_squares = False
+    is_complex = False  # Both entities and relations are.
 
     def __init__(self, spec: ModelSpec) -> None:
-        self.gamma = float(spec.gamma)
+        self.gamma, self.reciprocal = float(spec.gamma), spec.reciprocal
+
+    def reverses(self, corrupts_heads: bool) -> bool:
+        """What `query` is to be told for this side."""
+        return corrupts_heads and not self.reciprocal
+
+    def of_side(self, by_relation: Sequence[_Table], corrupts_heads: bool) -> Sequence[_Table]:
+        """Those that this side uses, of the tables that a relation id indexes."""
+        if not self.reciprocal:
+            return by_relation
+        half = len(by_relation) // 2
+        return by_relation[half:] if corrupts_heads else by_relation[:half]
 
     def query(self, anchors: Tensor, relation: Rows, corrupts_heads: bool) -> Tensor:
         raise NotImplementedError
 
     def paired(self, queries: Tensor, answers: Tensor, relation: Rows) -> Tensor:
         """(n, width) twice -> (n,)"""
-        return _row_sums(queries * answers)
+        return row_sums(queries * answers)
 
     def against(self, queries: Tensor, candidates: Tensor, relation: Rows) -> Tensor:
         """(chunks, n, width) and (chunks, k, width) -> (chunks, n, k)"""
@@ -119,9 +156,28 @@ class DistMult(Model):
 class ComplEx(Model):
     """Re sum(h * r * conj(t)) (Trouillon et al., 2016)"""
 
+    is_complex = True
+
     def query(self, anchors: Tensor, relation: Rows, corrupts_heads: bool) -> Tensor:
         real, imaginary = _halves(relation[0])
         return _complex_product(anchors, real, imaginary, corrupts_heads)
+
+
+class SimplE(Model):
+    """sum(h1 * r1 * t2 + t1 * r2 * h2) / 2 over halves, clipped (Kazemi and Poole, 2018)"""
+
+    def query(self, anchors: Tensor, relation: Rows, corrupts_heads: bool) -> Tensor:
+        first, second = _halves(anchors * 0.5)
+        forward, backward = _halves(relation[0])
+        if corrupts_heads:
+            return _join((second * forward, first * backward))
+        return _join((second * backward, first * forward))
+
+    def paired(self, queries: Tensor, answers: Tensor, relation: Rows) -> Tensor:
+        return ops.clamp(row_sums(queries * answers), -_SIMPLE_LIMIT, _SIMPLE_LIMIT)
+
+    def against(self, queries: Tensor, candidates: Tensor, relation: Rows) -> Tensor:
+        return ops.clamp(_products_transposed(queries, candidates), -_SIMPLE_LIMIT, _SIMPLE_LIMIT)
 
 
 class RESCAL(Model):
@@ -141,7 +197,7 @@ class _Distance(Model):
     expands_pairs = True
 
     def length(self, difference: Tensor) -> Tensor:
-        return _row_sums(ops.abs(difference))
+        return row_sums(ops.abs(difference))
 
     def query(self, anchors: Tensor, relation: Rows, corrupts_heads: bool) -> Tensor:
         return anchors - relation[0] if corrupts_heads else anchors + relation[0]
@@ -161,17 +217,18 @@ class TransEL2(_Distance):
     """gamma - L2(h + r - t) (Bordes et al., 2013)"""
 
     expands_pairs = False
+    subtracts_squares = True
 
     def length(self, difference: Tensor) -> Tensor:
-        return _root(_row_sums(difference * difference))
+        return root(row_sums(difference * difference))
 
     def against(self, queries: Tensor, candidates: Tensor, relation: Rows) -> Tensor:
         squares = (
-            _row_sums(queries * queries).expand_dims(2)
-            + _row_sums(candidates * candidates).expand_dims(1)
+            row_sums(queries * queries).expand_dims(2)
+            + row_sums(candidates * candidates).expand_dims(1)
             - 2.0 * _products_transposed(queries, candidates)
         )
-        return self.gamma - _root(squares)
+        return self.gamma - root(squares)
 
 
 class RotatE(_Distance):
@@ -183,7 +240,7 @@ class RotatE(_Distance):
 
     def length(self, difference: Tensor) -> Tensor:
         real, imaginary = _halves(difference * difference)
-        return _row_sums(ops.sqrt(real + imaginary + _TINY))
+        return row_sums(ops.sqrt(real + imaginary + TINY))
 
     def query(self, anchors: Tensor, relation: Rows, corrupts_heads: bool) -> Tensor:
         angles = relation[0] * self.radians
@@ -218,4 +275,5 @@ MODELS: dict[str, type[Model]] = {
     "DistMult": DistMult,
     "ComplEx": ComplEx,
     "RotatE": RotatE,
+    "SimplE": SimplE,
 }

@@ -67,31 +67,50 @@ def check_writable(folder: Path) -> None:
     try:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
-        raise OSError(f"cannot save in {folder}: {existing}: {error.strerror}") from error
+        raise OSError(
+            f"cannot save in {folder}: {existing}: {error.strerror}. "
+            "Choose another folder, or give --no_save_emb"
+        ) from error
 
 
 class Save:
-    """One run's save. `inputs` are the files that the run was given."""
+    """One run's save, in `folder` or else in a new one under `parent`.
+
+    `inputs` are the files that the run was given.
+    """
 
     def __init__(
-        self, flags: Record, graph: Graph, tables: Iterable[str], inputs: Iterable[Path] = ()
+        self,
+        flags: Record,
+        graph: Graph,
+        tables: Iterable[str],
+        inputs: Iterable[Path],
+        folder: Path | None,
+        parent: Path,
     ) -> None:
-        self._model, self._dataset = str(flags["model_name"]), str(flags["dataset"])
+        self.folder, self._parent = folder, parent
+        self.model, self.dataset = str(flags["model_name"]), str(flags["dataset"])
         self._record = {**flags, "numbering": graph.numbering_digest()}
         self._graph, self._inputs = graph, {os.path.realpath(path) for path in inputs}
-        self._tables = {table: table_name(self._dataset, self._model, table) for table in tables}
+        self._tables = {table: table_name(self.dataset, self.model, table) for table in tables}
 
-    def check(self, folder: Path) -> None:
+    def check(self) -> None:
         """Fails before the training if something is in the way."""
-        if folder.is_dir():
-            with exclusive(folder, note):
-                self._claim(folder)
+        if self.folder and self.folder.is_dir():
+            with exclusive(self.folder, note):
+                self._claim(self.folder)
 
-    def write(self, folder: Path, tables: Mapping[str, np.ndarray]) -> Path:
+    def own_folder(self) -> Path:
+        """A numbered one is made only now, so that a run that fails early leaves none."""
+        self.folder = self.folder or self._new_folder(self._parent)
+        return self.folder
+
+    def write(self, tables: Mapping[str, np.ndarray]) -> Path:
         """Gives the folder that it used."""
         files: dict[str, Content] = {self._tables[table]: tables[table] for table in tables}
         for name, text in name_maps(self._graph).items():
-            files[map_name(self._dataset, name)] = text
+            files[map_name(self.dataset, name)] = text
+        folder = self.own_folder()
         folder.mkdir(parents=True, exist_ok=True)
         try:
             with exclusive(folder, note):
@@ -99,22 +118,25 @@ class Save:
                 write_together(folder, {**files, CONFIG: config})
         except OccupiedError as error:  # It came during the training, which should not be lost.
             note(f"{error}. This run gets a folder of its own")
-            return self.write_in_new_folder(folder, tables)
+            self.folder = self._new_folder(folder)
+            return self.write(tables)
         except OSError as error:
             raise OSError(f"cannot save in {folder}: {error}") from error
         return folder
 
-    def write_in_new_folder(self, parent: Path, tables: Mapping[str, np.ndarray]) -> Path:
+    def _new_folder(self, parent: Path) -> Path:
+        """Its number is the count of the earlier ones, or the next that is free."""
         parent.mkdir(parents=True, exist_ok=True)
-        numbers = itertools.count()
+        prefix = f"{self.model}_{Path(self.dataset).name}_"
+        earlier = [path for path in parent.iterdir() if path.name.startswith(prefix)]
+        for path in earlier:
+            _tidy(path)
+        numbers = itertools.count(len(earlier))
         while True:
-            folder = parent / f"{self._model}_{Path(self._dataset).name}_{next(numbers)}"
-            try:
+            folder = parent / f"{prefix}{next(numbers)}"
+            with contextlib.suppress(FileExistsError):
                 folder.mkdir()
-            except FileExistsError:
-                _tidy(folder)
-            else:
-                return self.write(folder, tables)
+                return folder
 
     def _claim(self, folder: Path) -> Manifest:
         """What the folder holds, once it is known that saving destroys only this model's save."""
@@ -124,7 +146,7 @@ class Save:
             manifest = read_manifest(folder) if config.is_file() else manifest
         if os.path.lexists(config) and (config.is_symlink() or not manifest.is_ours):
             raise OccupiedError(config, "is not from `ms-optim kge train`, or is damaged")
-        maps = [folder / map_name(self._dataset, name) for name in MAPS]
+        maps = [folder / map_name(self.dataset, name) for name in MAPS]
         has_names = self._record["numbering"] is not None
         for path in [*(folder / name for name in self._tables.values()), *maps * has_names]:
             if os.path.lexists(path) and (path.is_symlink() or not manifest.wrote(path)):
@@ -147,10 +169,10 @@ class Save:
         for record in manifest.records:
             model = str(record.get("model_name"))
             if (
-                model != self._model
-                and is_about(record, None, self._dataset)
+                model != self.model
+                and is_about(record, None, self.dataset)
                 and record.get("numbering") != self._record["numbering"]
-                and path.with_name(table_name(self._dataset, model, "entity")).exists()
+                and path.with_name(table_name(self.dataset, model, "entity")).exists()
             ):
                 raise OccupiedError(path, f"has other ids, which the {model} tables there need")
 

@@ -11,8 +11,10 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import traceback
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
@@ -36,9 +38,10 @@ class Link:
     def report(self, event: object) -> None:
         self._pipe.send(event)
 
-    def barrier(self) -> None:
+    def barrier(self) -> bool:
+        """Gives whether the workers are asked to stop."""
         self._pipe.send(_AT_BARRIER)
-        self._pipe.recv()
+        return bool(self._pipe.recv())
 
 
 class Job(Protocol):
@@ -70,8 +73,9 @@ def uninterrupted(*signals: signal.Signals) -> Iterator[None]:
 def run_jobs(
     jobs: Sequence[Job],
     shared: object,
-    listen: Callable[[int, Any], None],
+    listen: Callable[[int, Any], object],
     environment: Mapping[str, str],
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> None:
     """`listen(worker, event)` hears each report. No worker outlives this call."""
     context = multiprocessing.get_context("spawn")
@@ -82,7 +86,7 @@ def run_jobs(
             for _ in jobs:
                 ours, theirs = context.Pipe()
                 pipes.append(ours)
-                with theirs:
+                with theirs, _main_module_hidden():
                     process = context.Process(target=_work, args=(theirs, shared), daemon=True)
                     process.start()
                 workers.append(process)
@@ -90,7 +94,7 @@ def run_jobs(
         for index, job in enumerate(jobs):
             with _watching(index, workers):
                 pipes[index].send(job)
-        _serve(workers, pipes, listen)
+        _serve(workers, pipes, listen, should_stop)
     finally:
         with uninterrupted(signal.SIGINT):
             for worker in workers:
@@ -110,6 +114,16 @@ def _children_deaf_to_interrupts() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextlib.contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """A worker would run the user's script again, and needs nothing from it."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 @contextlib.contextmanager
@@ -141,7 +155,10 @@ def _watching(index: int, workers: list[BaseProcess]) -> Iterator[None]:
 
 
 def _serve(
-    workers: list[BaseProcess], pipes: list[Connection], listen: Callable[[int, Any], None]
+    workers: list[BaseProcess],
+    pipes: list[Connection],
+    listen: Callable[[int, Any], object],
+    should_stop: Callable[[], bool],
 ) -> None:
     running, waiting = dict(enumerate(pipes)), 0
     while running:
@@ -161,7 +178,7 @@ def _serve(
             waiting = 0
             for index, pipe in running.items():
                 with _watching(index, workers):
-                    pipe.send(None)
+                    pipe.send(should_stop())
 
 
 def _work(pipe: Connection, shared: object) -> None:

@@ -6,22 +6,27 @@ constexpr int64_t ENTITY_TASKS = 8;
 
 struct Settings {  // As in fused.py.
   float is_complex, corrupts_heads, temperature, decay, norm;
+  float is_hinge, margin, pairwise, by_degree, n3, offset;
 };
 
 struct Step {
   const int32_t *anchors, *answers;
-  const float *entities, *negatives, *relations;
+  const float *entities, *negatives, *relations, *kept, *importance;  // The last two may be null.
+  const int32_t* places;  // Null unless the loss is the cross-entropy.
   Settings settings;
   float *entity_slopes, *negative_slopes, *relation_slopes;
-  int64_t entity_count, chunks, positives, candidates, width;  // The middle two are per chunk.
+  int64_t entity_count, chunks, positives, drawn, width;  // The middle two are per chunk.
 
+  // A chunk's candidates are `own` of its answers, and then the negatives that were drawn.
+  int64_t own, candidates;
   // Scratch, padded for `Product`. What the padding holds never reaches a result.
-  int64_t rows, columns, stride;
+  int64_t rows, vectors, columns, stride;
   float *padded, *transposed, *queries, *weights, *anchor_slopes, *sums, *positive_slopes, *spares;
 
   bool find_scratch() {
-    rows = round_up(positives, WIDTH), columns = round_up(candidates, WIDTH);
-    stride = round_up(width, WIDTH);
+    own = settings.by_degree ? positives : 0, candidates = own + drawn;
+    rows = round_up(positives, WIDTH), vectors = round_up(candidates, WIDTH) / WIDTH;
+    columns = pitch_of(candidates), stride = pitch_of(width);
     float** parts[] = {&padded,  &transposed,    &sums,           &queries,
                        &weights, &anchor_slopes, &positive_slopes, &spares};
     int64_t sizes[] = {columns * stride, columns * stride, columns * stride, rows * stride,
@@ -72,73 +77,144 @@ struct Step {
     }
   }
 
-  // Turns a positive's scores against its negatives into the loss's slopes.
-  void weigh(float* scores, float share) const {
-    Floats *vectors = (Floats*)scores, total = {}, most = splat(scores[0]);
-    for (int64_t j = candidates; j < columns; j++) scores[j] = scores[0];
-    for (int64_t v = 0; v < columns / WIDTH; v++) most = vectors[v] > most ? vectors[v] : most;
-    float top = most[0];
-    for (int lane = 1; lane < WIDTH; lane++) top = most[lane] > top ? most[lane] : top;
-    for (int64_t v = 0; v < columns / WIDTH; v++) {
-      Floats weight = exp_of_negative((vectors[v] - top) * settings.temperature);
-      for (int64_t lane = candidates - v * WIDTH; lane < WIDTH; lane++) weight[lane] = 0;
-      total += weight;
-      vectors[v] = weight * sigmoid(vectors[v]);
+  void add_n3_slope(float* __restrict out, const float* x) const {
+    float factor = 3 * settings.n3 / (chunks * positives);
+    if (!factor) return;
+    if (!settings.is_complex) {
+      for (int64_t i = 0; i < width; i++) out[i] += factor * fabsf(x[i]) * x[i];
+      return;
     }
-    float factor = share / sum_of(total);
-    for (int64_t v = 0; v < columns / WIDTH; v++) vectors[v] *= factor;
+    for (int64_t i = 0, j = width / 2; j < width; i++, j++) {
+      float size = factor * sqrtf(x[i] * x[i] + x[j] * x[j]);
+      out[i] += size * x[i], out[j] += size * x[j];
+    }
   }
 
-  void pack_negatives(int64_t chunk, int64_t first, int64_t count) const {
-    const float* from = negatives + (chunk * candidates + first) * width;
-    float* to = transposed + chunk * stride * columns + first;
-    for (int64_t j = 0; j < count; j++) {
-      memcpy(padded + (chunk * columns + first + j) * stride, from + j * width, 4 * width);
+  void drop_out(float* __restrict row, int64_t triple) const {
+    if (!kept) return;
+    for (int64_t i = 0; i < width; i++) row[i] *= kept[triple * width + i];
+  }
+
+  Floats cost_slope(Floats x) const {
+    return settings.is_hinge ? (x > -settings.margin ? splat(1) : Floats{}) : sigmoid(x);
+  }
+
+  float largest(const Floats* scores, float top) const {
+    Floats most = splat(top);
+    for (int64_t v = 0; v < vectors; v++) most = scores[v] > most ? scores[v] : most;
+    for (int lane = 0; lane < WIDTH; lane++) top = most[lane] > top ? most[lane] : top;
+    return top;
+  }
+
+  void scale(Floats* scores, float factor) const {
+    for (int64_t v = 0; v < vectors; v++) scores[v] *= factor;
+  }
+
+  // These three turn the negatives' scores into their slopes, and give the positive's slope.
+  float weigh_singly(Floats* scores, float positive, float share) const {
+    float top = largest(scores, -INFINITY);
+    Floats total = {};
+    for (int64_t v = 0; v < vectors; v++) {
+      Floats weight = exp_of_negative((scores[v] - top) * settings.temperature);
+      for (int64_t lane = candidates - v * WIDTH; lane < WIDTH; lane++) weight[lane] = 0;
+      total += weight;
+      scores[v] = weight * cost_slope(scores[v]);
     }
+    scale(scores, share / 2 / sum_of(total));
+    return -share / 2 * cost_slope(splat(-positive))[0];
+  }
+
+  float weigh_pairs(Floats* scores, float positive, float share) const {
+    Floats total = {};
+    for (int64_t v = 0; v < vectors; v++) {
+      total += scores[v] = cost_slope(scores[v] - positive) * (share / candidates);
+    }
+    return -sum_of(total);
+  }
+
+  float weigh_by_softmax(Floats* scores, float positive, float share) const {
+    float top = largest(scores, positive);
+    Floats total = {};
+    for (int64_t v = 0; v < vectors; v++) total += scores[v] = exp_of_negative(scores[v] - top);
+    float factor = share / (sum_of(total) + exp_of_negative(splat(positive - top))[0]);
+    scale(scores, factor);
+    return -sum_of(total) * factor;
+  }
+
+  float weigh(float* __restrict scores, float positive, int64_t triple) const {
+    float share = (importance ? importance[triple] : 1.0f) / (chunks * positives), slope;
+    for (int64_t j = candidates; j < vectors * WIDTH; j++) scores[j] = -INFINITY;
+    if (own) scores[triple % own] = 0;
+    if (places) {
+      const int32_t *place = places + triple / positives * candidates, answer = answers[triple];
+      for (int64_t j = 0; j < candidates; j++) scores[j] = place[j] == answer ? -INFINITY : scores[j];
+      slope = weigh_by_softmax((Floats*)scores, positive - settings.offset, share);
+    } else if (settings.pairwise) {
+      slope = weigh_pairs((Floats*)scores, positive, share);
+    } else {
+      slope = weigh_singly((Floats*)scores, positive, share);
+    }
+    if (own) scores[triple % own] = 0;
+    return slope;
+  }
+
+  void pack_candidates(int64_t chunk, int64_t first, int64_t count) const {
+    float* from = padded + (chunk * columns + first) * stride;
+    for (int64_t j = first; j < first + count; j++) {
+      const float* row = j < own ? entities + answers[chunk * own + j] * width
+                                 : negatives + (chunk * drawn + j - own) * width;
+      memcpy(from + (j - first) * stride, row, width * sizeof(float));
+    }
+    float* to = transposed + chunk * stride * columns + first;
     for (int64_t i = 0; i < width; i++) {
-      for (int64_t j = 0; j < count; j++) to[i * columns + j] = from[j * width + i];
+      for (int64_t j = 0; j < count; j++) to[i * columns + j] = from[j * stride + i];
     }
   }
 
   void differentiate_positives(int64_t chunk, int64_t first, int64_t count) const {
     int64_t triple = chunk * positives + first, row = chunk * rows + first;
     float *query = queries + row * stride, *slope = anchor_slopes + row * stride;
-    float *weight = weights + row * columns, share = 0.5f / (chunks * positives);
+    float* weight = weights + row * columns;
     bool heads = settings.corrupts_heads;
     for (int64_t i = 0; i < count; i++) {
       const float* anchor = entities + anchors[triple + i] * width;
       times(query + i * stride, anchor, relations + (triple + i) * width, heads);
+      drop_out(query + i * stride, triple + i);
     }
-    int64_t start = chunk * columns * stride;
-    Product{weight, query, stride, 1, transposed + start, count, width, columns}.run();
-    for (int64_t i = 0; i < count; i++) weigh(weight + i * columns, share);
-    Product{slope, weight, columns, 1, padded + start, count, candidates, stride}.run();
+    int64_t start = chunk * columns * stride, padded_width = round_up(width, WIDTH);
+    Product{weight, query, stride, 1, transposed + start, count, width, vectors * WIDTH}.run();
+    for (int64_t i = 0; i < count; i++) {
+      float positive = dot(query + i * stride, entities + answers[triple + i] * width, width);
+      positive_slopes[row + i] = weigh(weight + i * columns, positive, triple + i);
+    }
+    Product{slope, weight, columns, 1, padded + start, count, candidates, padded_width}.run();
     float* spare = spares + row / WIDTH * stride;
-    for (int64_t end = triple + count; triple < end; triple++, query += stride, slope += stride) {
-      const float *anchor = entities + anchors[triple] * width;
-      const float *answer = entities + answers[triple] * width;
+    for (int64_t end = triple + count; triple < end; triple++, row++, slope += stride) {
+      const float* anchor = entities + anchors[triple] * width;
       const float* relation = relations + triple * width;
-      float positive_slope = -share * sigmoid(splat(-dot(query, answer, width)))[0];
-      positive_slopes[row++] = positive_slope;
-      add_scaled(slope, answer, positive_slope);
+      add_scaled(slope, entities + answers[triple] * width, positive_slopes[row]);
+      drop_out(slope, triple);
       // `slope` is the query's. It gives the relation's, and is replaced by the anchor's.
       float* out = relation_slopes + triple * width;
       times(out, heads ? anchor : slope, heads ? slope : anchor, true);
       times(spare, slope, relation, !heads);
       memcpy(slope, spare, width * sizeof(float));
+      add_n3_slope(slope, anchor);
       set_to_penalty_slope(spare, relation);
+      add_n3_slope(spare, relation);
       add_scaled(out, spare, 1);
     }
   }
 
-  void differentiate_negatives(int64_t chunk, int64_t first, int64_t count) const {
+  void differentiate_candidates(int64_t chunk, int64_t first, int64_t count) const {
     float* sum = sums + (chunk * columns + first) * stride;
     const float* weight = weights + chunk * rows * columns + first;
-    Product{sum, weight, 1, columns, queries + chunk * rows * stride, count, positives, stride}.run();
-    for (int64_t j = 0; j < count; j++) {
-      int64_t start = (chunk * candidates + first + j) * width;
+    const float* query = queries + chunk * rows * stride;
+    Product{sum, weight, 1, columns, query, count, positives, round_up(width, WIDTH)}.run();
+    for (int64_t j = first < own ? own : first; j < first + count; j++) {
+      int64_t start = (chunk * drawn + j - own) * width;
       set_to_penalty_slope(negative_slopes + start, negatives + start);
-      add_scaled(negative_slopes + start, sum + j * stride, 1);
+      add_scaled(negative_slopes + start, sum + (j - first) * stride, 1);
     }
   }
 
@@ -153,7 +229,10 @@ struct Step {
           add_scaled(entity_slopes + anchor * width, anchor_slopes + row * stride, 1);
         }
         if (first <= answer && answer < end) {
-          add_scaled(entity_slopes + answer * width, queries + row * stride, positive_slopes[row]);
+          float* out = entity_slopes + answer * width;
+          add_scaled(out, queries + row * stride, positive_slopes[row]);
+          add_n3_slope(out, entities + answer * width);
+          if (own) add_scaled(out, sums + (chunk * columns + triple % own) * stride, 1);
         }
       }
     }
@@ -175,9 +254,9 @@ struct Step {
   }
 
   void run() const {
-    run_in_blocks(&Step::pack_negatives, candidates);
+    run_in_blocks(&Step::pack_candidates, candidates);
     run_in_blocks(&Step::differentiate_positives, positives);
-    run_in_blocks(&Step::differentiate_negatives, candidates);
+    run_in_blocks(&Step::differentiate_candidates, candidates);
     share(ENTITY_TASKS, [&](int64_t task) {
       differentiate_entities(entity_count * task / ENTITY_TASKS,
                              entity_count * (task + 1) / ENTITY_TASKS);
@@ -185,13 +264,14 @@ struct Step {
   }
 };
 
-// `data` is RowGradients' five inputs, the settings and the three gradients. 0 means success.
+// `data` is RowGradients' nine inputs, the settings and the three gradients. 0 means success.
 extern "C" int Differentiate(void** data, int64_t triples, int64_t entities, int64_t chunks,
-                             int64_t candidates, int64_t width) {
+                             int64_t drawn, int64_t width) {
   float** rows = (float**)data;
   Step step = {(int32_t*)data[0], (int32_t*)data[1], rows[2], rows[3], rows[4],
-               *(Settings*)data[5], rows[6], rows[7], rows[8],
-               entities, chunks, triples / chunks, candidates, width};
+               rows[6], rows[7], (int32_t*)data[8],
+               *(Settings*)data[9], rows[10], rows[11], rows[12],
+               entities, chunks, triples / chunks, drawn, width};
   if (!step.find_scratch()) return 1;
   step.run();
   return 0;

@@ -60,8 +60,11 @@ static float dot(const float* a, const float* b, int64_t count) {
   return sum;
 }
 
+// An odd number of vectors. Rows that lie a power of two apart compete for a few sets of the cache.
+static int64_t pitch_of(int64_t columns) { return round_up(columns, WIDTH) | WIDTH; }
+
 // out = left * right. The rows of `out` and `right` are `columns` long, which is whole vectors,
-// and there is room to round `rows` up to whole tiles.
+// and lie `pitch_of(columns)` apart. There is room to round `rows` up to whole tiles.
 struct Product {
   float* out;
   const float* left;
@@ -79,10 +82,11 @@ struct Product {
   }
 
   template <int VECTORS> void panel(int64_t column) const {
+    const int64_t pitch = pitch_of(columns);
     for (int64_t row = 0; row < rows; row += TILE_ROWS) {
       Floats sums[TILE_ROWS][VECTORS] = {};
       const float *a = left + row * left_row_stride, *b = right + column;
-      for (int64_t k = 0; k < inner; k++, a += left_inner_stride, b += columns) {
+      for (int64_t k = 0; k < inner; k++, a += left_inner_stride, b += pitch) {
         _Pragma("GCC unroll 4") for (int i = 0; i < TILE_ROWS; i++) {
           Floats factor = splat(a[i * left_row_stride]);
           _Pragma("GCC unroll 4") for (int v = 0; v < VECTORS; v++) {
@@ -91,7 +95,7 @@ struct Product {
         }
       }
       _Pragma("GCC unroll 4") for (int i = 0; i < TILE_ROWS; i++) {
-        Floats* to = (Floats*)(out + (row + i) * columns + column);
+        Floats* to = (Floats*)(out + (row + i) * pitch + column);
         _Pragma("GCC unroll 4") for (int v = 0; v < VECTORS; v++) to[v] = sums[i][v];
       }
     }

@@ -109,7 +109,7 @@ def test_two_asynchronous_workers_with_their_own_relations():
         (f"{TRAIN} --lr 0", "--lr: must be a positive number, got '0'"),
         (f"{TRAIN} --lr 1e39", "--lr: must be a positive number that fits float32"),
         (f"{TRAIN} --eval_percent 10", "must be a fraction"),
-        (f"{TRAIN} --model SimplE", "must be one of TransE"),
+        (f"{TRAIN} --model ConvE", "must be one of TransE"),
         (f"{TRAIN} --gpu 0 -1", "must stand alone"),
         (f"{TRAIN} --dataset tou", "did you mean 'toy'"),
         (f"{TRAIN} --format raw_udd_hht", "got 'raw_udd_hht'"),

@@ -218,7 +218,7 @@ def test_barriers_come_at_each_interval_and_around_validation():
     job().train(tables, link)
     assert ", ".join(link.events) == (
         "barrier after 0, barrier after 3, barrier after 5, Valid, barrier after 5, "
-        "barrier after 6, trained, barrier after 7, Test"
+        "barrier after 6, barrier after 7, Valid, barrier after 7, trained, barrier after 7, Test"
     )
 
 

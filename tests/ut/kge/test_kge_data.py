@@ -96,7 +96,7 @@ def test_awkward_names_survive_and_their_maps_read_back(line, expected, tmp_path
         ({"train.txt": "a\t\tc\n"}, "line 1: field 2 is empty"),
         ({"train.txt": b"a\tb\tc\nZo\xeb\tb\tc\n"}, "line 2: byte 0xeb is not UTF-8"),
         ({"train.txt": CLEAN + "\0" * 9}, "line 4: a NUL character"),
-        ({"train.txt": gzip.compress(CLEAN.encode())}, "line 1: this file is gzip"),
+        ({"train.txt": gzip.compress(CLEAN.encode())[:-5]}, "is a damaged gzip file"),
         ({"train.txt": "New York, USA\n"}, "line 1: expected 3 fields separated by ',', found 2"),
         ({"train.txt": "My own graph\n" + CLEAN}, r"line 1: expected 3 fields .* '\\t', found 1"),
         ({"train.txt": "3\n" + CLEAN}, "line 1: .* use --format openke"),

@@ -30,11 +30,13 @@ OUT = Path("out")
 
 @pytest.fixture
 def kge(tmp_path, monkeypatch, capsys):
-    def train(graph, recipe, timetable, evaluation, runtimes, by_relation, seed, save):
+    def train(graph, recipe, timetable, evaluation, runtimes, by_relation, seed, keeper):
         kge.trainings += 1
         kge.meanwhile()
         shapes = recipe.model.table_shapes(graph.entity_count, graph.relation_count)
-        save({name: np.full(shape, seed, np.float32) for name, shape in shapes.items()})
+        tables = {name: np.full(shape, seed, np.float32) for name, shape in shapes.items()}
+        keeper.finish(tables)
+        return list(tables.values()), {}
 
     def evaluate(graph, model, files, evaluation, runtimes, seed):
         kge.meanwhile()

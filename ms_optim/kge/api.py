@@ -1,0 +1,54 @@
+"""The commands as functions, whose keywords are the flags' long names."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from ms_optim.kge import commands
+from ms_optim.kge.embeddings import Embeddings
+from ms_optim.kge.flag_kinds import from_keywords
+from ms_optim.kge.flags import (
+    add_evaluation_flags,
+    add_name_maps,
+    add_saved_model,
+    add_training_flags,
+)
+from ms_optim.kge.saved import SavedModel
+
+
+def train(**flags: object) -> Embeddings:
+    """Runs `ms-optim kge train`, which prints its progress and saves unless `no_save_emb=True`.
+
+    A switch is True, several values are a list, and `optimizer_args` may be a dict:
+    `train(model_name="ComplEx", dataset="umls", lr=0.1, max_step=2000, test=True)`.
+    """
+    return commands.train(from_keywords(add_training_flags, flags))
+
+
+def evaluate(model_path: str | os.PathLike[str], **flags: object) -> dict[str, float]:
+    """Runs `ms-optim kge eval`, and gives MRR, MR, HITS@1, HITS@3 and HITS@10."""
+    keywords = {"model_path": model_path, **flags}
+    return commands.evaluate(from_keywords(add_evaluation_flags, keywords))
+
+
+def load(model_path: str | os.PathLike[str], **flags: object) -> Embeddings:
+    """Opens a run's folder.
+
+    `model_name` and `dataset` choose among several models there, and the other model flags stand
+    in for a missing `config.json`. `entity_mfile` and `rel_mfile` name other maps than the saved.
+    """
+
+    def add_flags(parser: argparse.ArgumentParser) -> None:
+        add_saved_model(parser)
+        add_name_maps(parser)
+
+    parsed = from_keywords(add_flags, {"model_path": model_path, **flags})
+    model = SavedModel(parsed)
+    files = model.tables()
+    entities, relations = (
+        numbering.names() if numbering else None
+        for numbering in model.names(files, parsed.entity_mfile, parsed.rel_mfile)
+    )
+    tables = [file.open() for file in files]
+    return Embeddings(model.spec, tables, entities, relations, model.folder)

@@ -1,0 +1,77 @@
+"""Training and evaluation from their flags, for the command and for Python alike."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from ms_optim.kge import checkpoint, plans, resuming, runs, saved, store
+from ms_optim.kge.display import Figures, note, say
+from ms_optim.kge.embeddings import Embeddings
+from ms_optim.kge.graph import Graph, load_graph
+from ms_optim.kge.keeping import Keeper
+
+
+def train(flags: Namespace) -> Embeddings:
+    _check_saving(flags)
+    resumed = resuming.find(flags) if flags.resume else None
+    folder = resumed.folder.parent if resumed else flags.save_emb
+    recipe, timetable = plans.recipe(flags), plans.timetable(flags)
+    splits = [split for split in ("valid", "test") if getattr(flags, split)]
+    evaluation, runtimes = plans.evaluation(flags, splits), plans.runtimes(flags, trains=True)
+    if not flags.no_save_emb:
+        store.check_writable(folder or flags.save_path)
+    graph = _graph(flags)
+    if flags.format.startswith("raw_udd"):
+        store.leave_name_maps(graph, flags.data_path)
+
+    config = {name: value for name, value in vars(flags).items() if name != "given"}
+    tables = recipe.model.table_shapes(graph.entity_count, graph.relation_count)
+    inputs = [flags.data_path / name for name in flags.data_files or ()]
+    save = store.Save(config, graph, tables, inputs, folder, flags.save_path)
+    keeper = Keeper(None if flags.no_save_emb else save, not flags.no_keep_best, flags.early_stop)
+    if not flags.no_save_emb:
+        save.check()
+    if flags.checkpoint_interval:
+        run = checkpoint.Run(resuming.recorded(flags), graph.digest(), len(runtimes))
+        keeper.use_checkpoints(run, resumed)
+
+    recipe = plans.for_graph(recipe, graph.entity_count)
+    weights, figures = runs.train(
+        graph, recipe, timetable, evaluation, runtimes, flags.rel_part, flags.seed, keeper
+    )
+    names = graph.entity_names, graph.relation_names
+    return Embeddings(recipe.model, weights, *names, keeper.saved_in, figures)
+
+
+def evaluate(flags: Namespace) -> Figures:
+    model = saved.SavedModel(flags)
+    evaluation, runtimes = plans.evaluation(flags, ["test"]), plans.runtimes(flags, trains=False)
+    graph = _graph(flags)
+    files = model.tables(graph)
+    return runs.evaluate(graph, model.spec, files, evaluation, runtimes, flags.seed)
+
+
+def _check_saving(flags: Namespace) -> None:
+    if flags.save_emb and "save_path" in flags.given:
+        raise ValueError("give --save_emb or --save_path, not both")
+    if flags.no_save_emb and (flags.checkpoint_interval or flags.resume):
+        raise ValueError("checkpoints are kept in the run's folder, so drop --no_save_emb")
+
+
+def _graph(flags: Namespace) -> Graph:
+    delimiter = "\t" if flags.delimiter == "\\t" else flags.delimiter  # As a shell passes '\t'.
+    graph = load_graph(
+        flags.data_path,
+        flags.dataset,
+        note,
+        flags.format,
+        flags.data_files,
+        delimiter,
+        flags.has_edge_importance,
+        flags.sha256,
+    )
+    say(
+        f"{graph.entity_count} entities, {graph.relation_count} relations; {len(graph.train)} "
+        f"train, {len(graph.valid)} valid and {len(graph.test)} test triples"
+    )
+    return graph

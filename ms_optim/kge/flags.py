@@ -1,0 +1,156 @@
+"""The flags of `ms-optim kge train` and `eval`, spelled as in DGL-KE."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ms_optim.kge import optimizers
+from ms_optim.kge.flag_kinds import (
+    COUNT,
+    COUNT_OR_OFF,
+    DEVICE,
+    DIGEST,
+    FRACTION,
+    NATURAL,
+    NON_NEGATIVE,
+    POSITIVE,
+    RATE,
+    SWITCH,
+    TEXT,
+    Check,
+    Flags,
+    one_of,
+    optimizer_name,
+    setting,
+)
+from ms_optim.kge.objective import GENRES
+from ms_optim.kge.scores import MODELS
+
+MODES = ("graph", "pynative")
+_RUNS = Path("ckpts")
+
+# What is taken from a saved config.json unless it is given: the check, and DGL-KE's default.
+REMEMBERED: dict[str, tuple[Check, object]] = {
+    "model_name": (one_of(*MODELS), "TransE"),
+    "dataset": (TEXT, "FB15k"),
+    "hidden_dim": (COUNT, 256),
+    "gamma": (NON_NEGATIVE, 12.0),
+    "double_ent": (SWITCH, False),
+    "double_rel": (SWITCH, False),
+    "reciprocal": (SWITCH, False),
+    "has_edge_importance": (SWITCH, False),
+    "seed": (NATURAL, 0),
+}
+
+
+def add_training_flags(parser: argparse.ArgumentParser) -> None:
+    _add_model(parser)
+    _add_data(parser)
+
+    flags = Flags(parser, "training")
+    flags.value("--max_step", NATURAL, 80000, "steps that each worker takes")
+    flags.value("--batch_size", COUNT, 1024, "positive triples in a step")
+    flags.value("--neg_sample_size", COUNT_OR_OFF, 128, "negatives for each; -1: all entities")
+    flags.value("--neg_chunk_size", COUNT_OR_OFF, -1, "positives that share them; -1: as many")
+    flags.switch("--neg_deg_sample", "also use a chunk's own heads or tails as negatives")
+    flags.value("--lr", POSITIVE, 0.0001, "the learning rate")
+    flags.value("--optimizer", optimizer_name, optimizers.DEFAULT, "any that works by rows", "NAME")
+    flags.value("--optimizer_args", setting, None, "its other settings", "NAME=VALUE", nargs="+")
+    flags.value("-log --log_interval", COUNT, 1000, "steps between lines that show the loss")
+
+    flags = Flags(parser, "loss")
+    flags.choice("--loss_genre", GENRES, "the cost of a score")
+    flags.value("-m --margin", NON_NEGATIVE, 1.0, "Hinge's margin")
+    flags.switch("-pw --pairwise", "take the cost of a positive's score less a negative's")
+    flags.switch("-adv --neg_adversarial_sampling", "weigh negatives by a softmax of their scores")
+    flags.value("-a --adversarial_temperature", NON_NEGATIVE, 1.0, "factor in that softmax")
+    flags.value("-rc --regularization_coef", NON_NEGATIVE, 2e-6, "weight of the penalty")
+    flags.value("-rn --regularization_norm", NATURAL, 3, "power in the penalty; 0: no penalty")
+    flags.value("--n3", NON_NEGATIVE, 0.0, "weight of the N3 penalty", "COEF")
+    flags.value("--dropout", RATE, 0.0, "the share of a query's elements that is dropped", "RATE")
+
+    flags = _add_devices(parser)
+    flags.switch("--async_update", "update the entities in the background, at most a step late")
+    flags.switch("--rel_part --soft_rel_part", "give each worker whole relations, which it keeps")
+    flags.value("--force_sync_interval", COUNT_OR_OFF, -1, "steps between barriers; -1: none")
+
+    flags = _add_evaluation(parser, "--batch_size_eval")
+    flags.switch("--valid", "rank the validation triples, and keep the tables that do best")
+    flags.value("--eval_interval", COUNT, 10000, "steps between validations")
+    flags.value("--early_stop", COUNT, None, "stop after N validations with no better MRR", "N")
+    flags.switch("--no_keep_best", "save and test the last tables in spite of --valid")
+    flags.switch("--test", "rank the test triples at the end")
+    for split in ("valid", "test"):
+        text = f"--neg_sample_size_eval for --{split} alone"
+        flags.value(f"--neg_sample_size_{split}", COUNT_OR_OFF, None, text, "SIZE")
+
+    flags = Flags(parser, "saving")
+    flags.value("--save_path", Path, _RUNS, "save in a new, numbered folder under this one")
+    flags.value("--save_emb", Path, None, "save in this very folder instead", "FOLDER")
+    flags.switch("--no_save_emb", "do not save")
+    flags.value("--checkpoint_interval", COUNT, None, "steps between checkpoints")
+    text = "go on from the checkpoint in FOLDER, or else from that of this same command"
+    flags.value("--resume", Path, None, text, "FOLDER", nargs="?", const=True)
+
+
+def add_evaluation_flags(parser: argparse.ArgumentParser) -> None:
+    add_saved_model(parser)
+    _add_data(parser)
+    _add_devices(parser)
+    _add_evaluation(parser, "--batch_size_eval --batch_size")
+
+
+def add_saved_model(parser: argparse.ArgumentParser) -> None:
+    _add_model(parser).value("--model_path", Path, _RUNS, "one run's folder")
+
+
+def add_name_maps(parser: argparse.ArgumentParser) -> None:
+    flags = Flags(parser, "names")
+    flags.value("--entity_mfile", Path, None, "ids and names (default: the saved map)", "FILE")
+    flags.value("--rel_mfile", Path, None, "the same for the relations", "FILE")
+
+
+def _add_model(parser: argparse.ArgumentParser) -> Flags:
+    flags = Flags(parser, "model")
+    flags.value("--model_name --model", *REMEMBERED["model_name"], ", ".join(MODELS))
+    text = "a folder in --data_path, and the start of saved files' names"
+    flags.value("--dataset", *REMEMBERED["dataset"], text)
+    flags.value("--hidden_dim", *REMEMBERED["hidden_dim"], "width of a row")
+    flags.value("-g --gamma", *REMEMBERED["gamma"], "the margin, which also sets the initial range")
+    flags.switch("-de --double_ent", "double the width of an entity")
+    flags.switch("-dr --double_rel", "double the width of a relation")
+    flags.switch("--reciprocal", "find heads through a second, inverse row for each relation")
+    return flags
+
+
+def _add_data(parser: argparse.ArgumentParser) -> None:
+    flags = Flags(parser, "data")
+    flags.value("--data_path", Path, Path("data"), "the folder of data sets or of --data_files")
+    formats = "built_in, raw_udd_hrt (names), udd_hrt (ids), ntriples or openke"
+    flags.value("--format", str, "built_in", formats)
+    flags.value("--data_files", str, None, "[ENTITIES RELATIONS] TRAIN [VALID [TEST]]", nargs="+")
+    flags.value("--delimiter", TEXT, None, "between fields (default: the one that fits the rows)")
+    flags.switch("--has_edge_importance", "a fourth column is each triple's weight in the loss")
+    flags.value("--sha256", DIGEST, None, "what a downloaded archive must have", "DIGEST")
+    flags.value("--seed", *REMEMBERED["seed"], "seed of all that is random")
+
+
+def _add_devices(parser: argparse.ArgumentParser) -> Flags:
+    flags = Flags(parser, "devices and workers")
+    flags.choice("--mode", MODES, "MindSpore's mode")
+    flags.value("--gpu", DEVICE, [-1], "GPUs, given to the workers in turn; -1: CPU", nargs="+")
+    flags.switch("--mix_cpu_gpu", "keep the tables in host memory, and send rows to the GPU")
+    flags.value("--num_proc", COUNT, 1, "worker processes")
+    flags.value("--num_thread", COUNT, None, "CPU threads of each (default: its share of cores)")
+    return flags
+
+
+def _add_evaluation(parser: argparse.ArgumentParser, batch_size: str) -> Flags:
+    flags = Flags(parser, "evaluation")
+    flags.value(batch_size, COUNT, 8, "triples scored at once", "SIZE")
+    flags.value("--eval_percent", FRACTION, 1.0, "the fraction of the triples to rank")
+    flags.value("--neg_sample_size_eval", COUNT_OR_OFF, -1, "candidates; -1: all", "SIZE")
+    flags.switch("--neg_deg_sample_eval", "add a batch's own heads or tails to the candidates")
+    flags.switch("--no_eval_filter", "keep the other true triples among the candidates")
+    return flags

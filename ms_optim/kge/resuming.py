@@ -1,0 +1,84 @@
+"""Finds the checkpoint that `--resume` means, and holds the flags to those of its run."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from collections.abc import Iterable
+from pathlib import Path
+
+from ms_optim.kge import checkpoint
+from ms_optim.kge.checkpoint import Checkpoint
+from ms_optim.kge.flag_kinds import from_keywords
+from ms_optim.kge.flags import add_training_flags
+from ms_optim.kge.manifest import Record
+
+_UNRECORDED = {"given", "resume", "save_emb", "save_path", "no_save_emb", "sha256"}
+# The data is compared by its digest, and the workers by their count.
+_MAY_CHANGE = {
+    *("max_step", "early_stop", "log_interval", "checkpoint_interval", "eval_interval"),
+    *("test", "neg_sample_size_test", "batch_size_eval"),
+    *("mode", "gpu", "mix_cpu_gpu", "num_proc", "num_thread", "force_sync_interval"),
+    *("data_path", "data_files", "format", "delimiter"),
+}
+
+
+def recorded(flags: Namespace) -> Record:
+    record = {name: value for name, value in vars(flags).items() if name not in _UNRECORDED}
+    return {**record, "data_path": str(flags.data_path.absolute())}
+
+
+def find(flags: Namespace) -> Checkpoint:
+    """Gives the latest that fits, and completes the flags from it."""
+    if flags.resume is True:  # The command is the whole of the first one, defaults and all.
+        place, compared = flags.save_emb or flags.save_path, vars(flags).keys()
+        name = checkpoint.folder_name(flags.dataset, flags.model_name)
+        runs = [place] if flags.save_emb or not place.is_dir() else place.iterdir()
+        folders = [run / name for run in runs]
+    else:
+        place, compared = flags.resume, flags.given
+        folders = list(place.glob(checkpoint.folder_name("*", "*")))
+        if not folders and place.match(checkpoint.folder_name("*", "*")):
+            folders = [place]
+    by_time = sorted(filter(os.path.isdir, folders), key=os.path.getmtime, reverse=True)
+    found = list(filter(None, map(checkpoint.read, by_time)))
+    if not found:
+        raise FileNotFoundError(
+            f"--resume found no checkpoint of this run in {place}; --checkpoint_interval makes them"
+        )
+    fitting = [each for each in found if not _differences(flags, compared, each)]
+    if not fitting:
+        differences = "; ".join(_differences(flags, compared, found[0]))
+        raise ValueError(f"cannot resume from {found[0].folder}: {differences}")
+    _complete(flags, fitting[0])
+    return fitting[0]
+
+
+def _differences(flags: Namespace, compared: Iterable[str], found: Checkpoint) -> list[str]:
+    now, then = recorded(flags), found.run.flags
+    return [
+        f"--{name} was {then[name]}, and is {now[name]} now"
+        for name in sorted(then.keys() & set(compared) - _MAY_CHANGE)
+        if _comparable(name, now[name]) != _comparable(name, then[name])
+    ]
+
+
+def _comparable(name: str, value: object) -> object:
+    if name == "dataset":
+        return Path(str(value)).name
+    return sorted(value) if isinstance(value, list) else value
+
+
+def _complete(flags: Namespace, found: Checkpoint) -> None:
+    run_folder = found.folder.parent
+    for name, expected in (("save_emb", run_folder), ("save_path", run_folder / os.pardir)):
+        is_given = flags.resume is not True and name in flags.given
+        if is_given and getattr(flags, name).resolve() != expected.resolve():
+            raise ValueError(f"a resumed run is saved in {run_folder}, so drop --{name}")
+    earlier = from_keywords(add_training_flags, found.run.flags)
+    for name in found.run.flags.keys() - flags.given:
+        setattr(flags, name, getattr(earlier, name))
+    if flags.max_step < found.step:
+        raise ValueError(
+            f"{found.folder} is at step {found.step}, past --max_step {flags.max_step}"
+        )
