@@ -1,9 +1,13 @@
 """What the knowledge-graph tests share. As a script, it writes the learnable graph in a folder."""
 
+import contextlib
+import io
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -27,6 +31,36 @@ def write_learnable_graph(folder):
     splits = np.split(generator.permutation(lines), [100, 200])
     for name, split in zip(("valid", "test", "train"), splits):
         (folder / f"{name}.txt").write_text("".join(split))
+
+
+def kge(words):
+    """Gives the exit status, the output and the error output."""
+    from ms_optim.cli.main import main  # The script runs without MindSpore.
+
+    output, errors = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
+        try:
+            status = main(["kge", *words.split()])
+        except SystemExit as stop:
+            status = stop.code
+    return status, output.getvalue(), errors.getvalue()
+
+
+def figures(words):
+    status, output, errors = kge(words)
+    assert status == 0, errors
+    return parsed(output)
+
+
+def parsed(output):
+    return {name: float(value) for name, value in re.findall(r"Test average (\S+): (.+)", output)}
+
+
+def run_here(jobs, shared, listen, environment, should_stop=lambda: False):
+    """Stands in for `run_jobs` with one job, since a worker takes seconds to start."""
+    (job,) = jobs
+    with mock.patch.object(type(job.runtime), "start"):
+        job.run(shared, SimpleNamespace(report=lambda event: listen(0, event), barrier=should_stop))
 
 
 def write(folder, files):
@@ -97,11 +131,11 @@ def plain_score(spec, h, r, t, projection=None):
     return spec.gamma - ((h + r - t) ** 2).sum() ** 0.5
 
 
-def small_spec(name):
+def small_spec(name, reciprocal=False):
     """TransR's matrices are not square, so that a transposed one cannot pass."""
     from ms_optim.kge.scores import ModelSpec  # The script runs without MindSpore.
 
-    return ModelSpec(name, 6, 3.0, double_ent=name in ("RotatE", "TransR"))
+    return ModelSpec(name, 6, 3.0, name in ("RotatE", "TransR"), reciprocal=reciprocal)
 
 
 def random_tables(spec, entities, relations, seed=0):

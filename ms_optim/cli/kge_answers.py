@@ -120,8 +120,8 @@ def _answer(
 ) -> None:
     output = flags.output
     inputs = [*(flags.data_files or ()), *filter(None, maps), *(file.path for file in files)]
-    if output.is_file() and any(map(output.samefile, inputs)):
-        raise ValueError(f"--output {output} is one of the inputs")
+    if output.is_file() and (any(map(output.samefile, inputs)) or saved.has_part(files[0], output)):
+        raise ValueError(f"--output {output} is one of the inputs, or a part of their save")
     runtime = Runtime(flags.mode, unless_off(flags.gpu), False, thread_count())
     found = runs.answer(QueryJob(runtime, query, files))
     rows = [(*columns, "score"), *found.rows([each.names() for each in columns.values()])]

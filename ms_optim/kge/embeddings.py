@@ -22,6 +22,8 @@ _TRIPLE = ("entity", "relation", "entity")
 
 
 class Triple(NamedTuple):
+    """A result of `Embeddings.top_k`: `Triple("virus", "causes", "disease", 4.2)`."""
+
     head: Item
     relation: Item
     tail: Item
@@ -29,6 +31,8 @@ class Triple(NamedTuple):
 
 
 class Pair(NamedTuple):
+    """A result of `Embeddings.most_similar`: `Pair("virus", "bacterium", 0.9)`."""
+
     left: Item
     right: Item
     score: float
@@ -39,6 +43,12 @@ class Embeddings:
 
     An entity or a relation is a name (`str`) or an id (`int`), and an argument is one of them or
     several. Results have names if any argument has one, and otherwise ids.
+
+    Example:
+        model = ms_optim.kge.load("ckpts/ComplEx_umls_0")
+        model.score("virus", "causes", ["disease_or_syndrome", "alga"])
+        model.top_k("virus", "causes", k=3)
+        model.most_similar("virus", k=3)
 
     Attributes:
         entities, relations: The tables, with a row for each id.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn, TypeVar
 
@@ -13,6 +14,8 @@ from ms_optim.kge.optimizers import known_name
 from ms_optim.settings.checks import nearest
 
 Check = Callable[[str], object]
+_Word = str | float | os.PathLike[str]
+FlagValue = _Word | Sequence[_Word] | Mapping[str, float] | None  # None leaves the default.
 _Value = TypeVar("_Value")
 
 _LARGEST = float(np.finfo(np.float32).max)

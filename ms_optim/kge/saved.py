@@ -125,6 +125,12 @@ def saved_map_of(table: Path) -> Path | None:
     return None
 
 
+def has_part(table: TableFile, path: Path) -> bool:
+    """Whether `path` is one of the files that were saved in the table's folder."""
+    folder, path = table.path.parent, path.resolve()
+    return path.parent.samefile(folder) and path.name in (CONFIG, *read_manifest(folder).digests)
+
+
 def _check_is_a_run(folder: Path) -> None:
     if any(folder.glob("*.npy")):
         return

@@ -1,7 +1,6 @@
 """`ms-optim kge`, from the command line to the figures, and how it ends when something fails."""
 
 import contextlib
-import io
 import json
 import os
 import re
@@ -15,34 +14,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ms_optim.cli.main import main
-from tests.kge_support import contents, write_learnable_graph
+from tests.kge_support import contents, figures, kge, parsed, write_learnable_graph
 from tests.support import ROOT
 
 RECIPE = "--hidden_dim 32 --batch_size 128 --neg_sample_size 16 --lr 0.1 -adv"
 SAVED = ["config.json", "toy_DistMult_entity.npy", "toy_DistMult_relation.npy"]
 SAVED += ["toy_entities.tsv", "toy_relations.tsv"]
-
-
-def kge(words):
-    """Gives the exit status, the output and the error output."""
-    output, errors = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
-        try:
-            status = main(["kge", *words.split()])
-        except SystemExit as stop:
-            status = stop.code
-    return status, output.getvalue(), errors.getvalue()
-
-
-def figures(words):
-    status, output, errors = kge(words)
-    assert status == 0, errors
-    return parsed(output)
-
-
-def parsed(output):
-    return {name: float(value) for name, value in re.findall(r"Test average (\S+): (.+)", output)}
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,6 +1,7 @@
 """Reading and downloading."""
 
 import gzip
+import hashlib
 import http.server
 import io
 import itertools
@@ -214,6 +215,8 @@ def test_a_public_data_set_is_downloaded_once(mirror, tmp_path):
         ((200, b"<html>", 0), "not a zip file"),
         ((200, b"PK", 98), "after 2 of 100 bytes"),
         ((200, zipped({"README": ""}), 0), "no train.txt"),
+        ((200, zipped({"train.txt": CLEAN + "a\tb\n"}), 0), "line 4: expected 3 fields"),
+        ((200, zipped({"train.txt": "a\tr\tb"}).replace(b"a\tr", b"c\tr"), 0), "Bad CRC"),
     ],
 )
 def test_a_failed_download_says_where_to_put_the_files(answer, cause, mirror, tmp_path):
@@ -222,6 +225,41 @@ def test_a_failed_download_says_where_to_put_the_files(answer, cause, mirror, tm
         load_graph(tmp_path, "wn18", print)
     assert f"Put train.txt, valid.txt and test.txt in {tmp_path / 'wn18'}" in str(raised.value)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_download_is_held_to_its_digest_and_its_published_counts(mirror, tmp_path):
+    mirror.answer, notes = (200, zipped({"train.txt": CLEAN}), 0), []
+    digest = hashlib.sha256(mirror.answer[1]).hexdigest()
+    with pytest.raises(OSError, match=f"its SHA-256 is {digest}"):
+        load_graph(tmp_path, "wn18", print, sha256="0" * 64)
+    assert not list(tmp_path.iterdir())
+    assert named(load_graph(tmp_path, "wn18", notes.append, sha256=digest)) == TRIPLES
+    assert "the published wn18 40943 entities and 18 relations" in "".join(notes)
+
+
+def test_gzip_files_are_read_in_place_of_missing_ones(tmp_path):
+    graph = load(tmp_path, {"train.txt.gz": gzip.compress(CLEAN.encode("utf-16"))})
+    assert named(graph) == TRIPLES
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a\tr\tb\t0.5\nb\tr\tc\t2e1\n",
+        "a,r,b,.5\nb,r,c,20\n",
+        "weight;note;head;relation;tail\n0.5;x;a;r;b\n20.;y;b;r;c\n",
+    ],
+)
+def test_weights(text, tmp_path):
+    graph = load(tmp_path, {"train.txt": text}, weighted=True)
+    assert named(graph) == [("a", "r", "b"), ("b", "r", "c")]
+    assert graph.importance.tolist() == [0.5, 20]
+
+
+@pytest.mark.parametrize("weight", ["0", "-1", "nan", "inf", "1e39", "1e-50", "0,5", "1_0"])
+def test_a_weight_is_a_float32_above_zero(weight, tmp_path):
+    with pytest.raises(ValueError, match=f"line 2: a weight must be .* found '{weight}'"):
+        load(tmp_path, {"train.txt": f"a\tr\tb\t1\nb\tr\tc\t{weight}\n"}, weighted=True)
 
 
 def test_an_unknown_data_set_is_not_downloaded(mirror, tmp_path):

@@ -70,6 +70,30 @@ def test_a_sample_that_lacks_one_entity_gains_at_most_one_place(facts):
     assert ranks(tables, facts, 3).max() == 4
 
 
+def test_inverse_relations_rank_the_heads():
+    spec = small_spec("RESCAL", reciprocal=True)
+    tables = entities, forward, inverse = random_tables(spec, ENTITIES, 3)
+    transposed = inverse.reshape(3, 6, 6).transpose(0, 2, 1).reshape(3, -1)
+    for side, (found, matrices) in enumerate(
+        zip(ranks(tables, FACTS, spec=spec).T, (forward, transposed))
+    ):
+        np.testing.assert_array_equal(
+            found, plain_ranks(spec, [entities, matrices], FACTS)[:, side]
+        )
+
+
+@pytest.mark.parametrize("sample_size", [None, 5])
+def test_by_degree_adds_the_other_answers_of_a_batch(sample_size):
+    tables = random_tables(DISTMULT, ENTITIES, 3)
+    added = ranks(tables, None, sample_size, 0, True) - ranks(tables, None, sample_size, 0)
+    for index, (h, r, t) in enumerate(ASKED):
+        mates, true = ASKED[index // 4 * 4 :][:4], triple_score(DISTMULT, tables, h, r, t)
+        tails = [triple_score(DISTMULT, tables, h, r, e) for e in mates[:, 2] if e != t]
+        heads = [triple_score(DISTMULT, tables, e, r, t) for e in mates[:, 0] if e != h]
+        assert added[index].tolist() == [sum(x >= true for x in side) for side in (tails, heads)]
+    assert added.any()
+
+
 def test_no_questions_give_no_ranks():
     ranker = Ranker(DISTMULT.build(), random_tables(DISTMULT, ENTITIES, 3), 4)
     assert ranker.ranks(Questions(ASKED[:0], FACTS)).shape == (0, 2)

@@ -1,3 +1,4 @@
+import copy
 import itertools
 from collections import Counter
 
@@ -6,7 +7,7 @@ import pytest
 
 from ms_optim.kge import partition
 from ms_optim.kge.runs import share_out
-from ms_optim.kge.sampling import BatchShape, batches
+from ms_optim.kge.sampling import BatchShape, Dropout, Place, batches
 
 
 def triples_with(counts):
@@ -49,6 +50,30 @@ def test_a_last_batch_of_broken_chunks_is_dropped():
 def test_the_order_of_the_triples_does_not_matter():
     triples, shape = triples_with([12, 8]), BatchShape(8, 4, 4)
     assert positives(*take(triples, shape, 1)) == positives(*take(triples[::-1], shape, 1))
+
+
+def test_a_stream_goes_on_from_any_place():
+    triples, shape, place = triples_with([12, 8]), BatchShape(8, 4, 5, Dropout(0.5, 3)), Place()
+    stream = batches(triples, 50, shape, np.random.default_rng(0), place=place)
+    places, taken = zip(*[(copy.deepcopy(place), next(stream)) for _ in range(16)])
+    for start in range(1, 12):
+        resumed = batches(triples, 50, shape, np.random.default_rng(9), place=places[start])
+        for batch in taken[start:]:
+            np.testing.assert_equal(vars(next(resumed)), vars(batch))
+
+
+def test_dropout_keeps_the_mean():
+    (batch,) = take(triples_with([4]), BatchShape(4, 4, 1, Dropout(0.2, 5000)), 1)
+    assert set(batch.kept.ravel()) == {0, 1.25}
+    assert batch.kept.mean() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("by_relation", [False, True])
+def test_a_weight_stays_with_its_triple(by_relation):
+    triples, generator = triples_with([12, 8]), np.random.default_rng(0)
+    for share in share_out(triples, 2, by_relation, generator, triples[:, 0] + 0.5):
+        batch = next(batches(share.triples, 50, BatchShape(8, 4, 5), generator, share.importance))
+        assert batch.importance.tolist() == [head + 0.5 for head, _, _ in positives(batch)]
 
 
 def test_negatives_come_from_all_entities():
