@@ -4,7 +4,8 @@
 
 Both draw their batches from the same sampler, which is timed with them, and must end with the same
 tables. They take turns, and the median round counts. Torch runs with one thread and with all,
-and the faster is reported. Ours is set up as the command sets up a lone worker.
+and the faster is reported. Ours is set up as the command sets up a lone worker. The exit status
+is 1 if ours is less than 1.4 times as fast in any case.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ LEARNING_RATE, PENALTY = 0.1, 2e-6
 # Batch size, negatives, width, and steps in a round.
 CASES = ((128, 16, 100, 400), (1024, 128, 256, 60), (1024, 256, 400, 30))
 CHECKED_STEPS = 4
+LEAST_SPEEDUP = 1.4
 
 
 class PlainTorch:
@@ -113,7 +115,7 @@ def main():
         ratios.append(ours / theirs)
         cells = (*case[:3], f"{ours:,.0f}", f"{theirs:,.0f}", f"{ratios[-1]:.2f}")
         print("|", " | ".join(map(str, cells)), "|", flush=True)
-    return 0 if min(ratios) >= 1 else 1
+    return 0 if min(ratios) >= LEAST_SPEEDUP else 1
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 // Shares a batch's distinct rows among the pool. kernel.py mirrors `Status`.
 enum Status { DONE, OUT_OF_RANGE = -1, OUT_OF_MEMORY = -2 };
-constexpr int64_t ROWS_AHEAD = 8;  // Enough to hide a trip to memory.
+// Rows are asked for in a burst, so that their page-table walks overlap. Spread among the
+// arithmetic, the walks of a large table take turns.
+constexpr int64_t ROWS_PER_BURST = 64;
 constexpr int64_t CACHE_LINE = 64, MOST_PREFETCHED = 512;  // Then the processor sees the pattern.
 
 DEVICE void prefetch_row(const Table& table, int64_t row) {
@@ -21,11 +23,13 @@ struct Grouped {
 
 // `work` is a copy, which no store to a row can alias.
 static void update_rows(const Grouped work, int64_t begin, int64_t end) {
-  for (int64_t k = begin - ROWS_AHEAD; k < end; k++) {
-    if (k + ROWS_AHEAD < end) prefetch_row(work.table, work.batch.id(work.firsts[k + ROWS_AHEAD]));
-    if (k < begin) continue;
-    Repeats repeats = {work.batch.gradients, work.next, work.table.width, work.firsts[k]};
-    update_row(work.table, work.S, work.batch.id(repeats.first), repeats);
+  for (int64_t start = begin; start < end; start += ROWS_PER_BURST) {
+    int64_t stop = start + ROWS_PER_BURST < end ? start + ROWS_PER_BURST : end;
+    for (int64_t k = start; k < stop; k++) prefetch_row(work.table, work.batch.id(work.firsts[k]));
+    for (int64_t k = start; k < stop; k++) {
+      Repeats repeats = {work.batch.gradients, work.next, work.table.width, work.firsts[k]};
+      update_row(work.table, work.S, work.batch.id(repeats.first), repeats);
+    }
   }
 }
 
