@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Tests the score functions, then trains, saves and evaluates on a small graph that it generates.
+# Tests the score functions, then trains, saves, evaluates and queries on a generated graph.
 set -euo pipefail
 
 usage() {
@@ -54,6 +54,15 @@ check() {
 }
 
 check "DistMult" MRR DistMult
+
+echo "== a query ($mode, $device)"
+head -1 data/toy/train.txt >known
+cut -f1 known >heads
+cut -f2 known >relations
+"$python" -m ms_optim kge predict --model_path saved --format 'h_r_*' --data_files heads relations \
+    --raw_data --topK 5 --mode "$mode" --gpu "$gpu" || fail "predict"
+cut -f1-3 result.tsv | grep -xFf known || fail "predict misses a known triple"
+
 if [[ $device == GPU ]]; then
     workers=(--num_proc 2 --mix_cpu_gpu)
     check "mixed" MRR DistMult --mix_cpu_gpu

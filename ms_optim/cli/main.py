@@ -13,7 +13,7 @@ import ms_optim
 _COMMANDS = {
     "run": "run a training script with MindSpore's optimizers replaced by these",
     "schedule": "show the optimizer and the rates that an Object Detection config describes",
-    "kge": "train and evaluate knowledge-graph embeddings",
+    "kge": "train, evaluate and query knowledge-graph embeddings",
     "bench": "time a step beside its peers on this machine",
     "doctor": "check the installation, and say how to mend it",
 }
