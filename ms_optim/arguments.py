@@ -1,4 +1,17 @@
-"""Annotations for an optimizer's `__init__`. Each carries the check of its argument."""
+"""Annotations for an optimizer's `__init__`. Each carries the check of its argument.
+
+| Annotation | Takes |
+|---|---|
+| `NonNegative`, `Positive`, `float` | A number, a list or a schedule |
+| `Beta`, `Fraction` | The same, in `[0, 1)` or in `[0, 1]` |
+| `Annotated[Scheduled, Range(low, high)]` | The same, in `[low, high)` |
+| `bool`, `str`, `Literal[...]` | That value, which the rule sees as plain Python |
+| `int`, `Count` | A whole number from 0, or from 1 |
+| `Params` | A list of Parameters, or of groups |
+| `Unpack[Options]` | The keywords of `ms_optim.Optimizer` |
+
+A union of one of the first five rows with `None` also takes `None`.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Annotated

@@ -26,33 +26,64 @@ _DTYPES = ("float32", "float16")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = [name for name in ms_optim.names() if name not in ("LARS", "LBFGS", "LazyAdam")]
+    parser.epilog = "a quick run: ms-optim bench --optimizers AdamW --workloads small"
     parser.add_argument(
         "--optimizers",
         nargs="+",
         default=["AdamW", "ASGD"],
         choices=names,
         metavar="NAME",
-        help="default: AdamW ASGD",
+        help="which to time (default: AdamW ASGD), of %(choices)s",
     )
-    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
-    parser.add_argument("--modes", nargs="+", default=list(MODES), choices=MODES)
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        default=list(WORKLOADS),
+        choices=WORKLOADS,
+        help="whose parameter shapes to use; small is 500 tensors of 1,024 (default: all)",
+    )
+    parser.add_argument(
+        "--modes",
+        nargs="+",
+        default=list(MODES),
+        choices=MODES,
+        help="MindSpore's modes to time (default: both)",
+    )
     parser.add_argument(
         "--dtypes",
         nargs="+",
         default=list(_DTYPES),
         choices=_DTYPES,
-        help="of weights and gradients; float16 has master weights",
+        help="of weights and gradients; float16 has master weights (default: both)",
     )
-    parser.add_argument("--peers", nargs="*", default=list(measure.PEERS), choices=measure.PEERS)
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        default=list(measure.PEERS),
+        choices=measure.PEERS,
+        help="what to compare with; stock is mindspore.nn (default: all; name none to skip them)",
+    )
     parser.add_argument(
         "--device",
         choices=[each.name for each in devices.WITH_FUSED_KERNELS],
         type=str.upper,
-        help="default: MindSpore's",
+        help="where to run (default: MindSpore's device)",
     )
-    parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a chart")
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        default=7,
+        help="how often to time each; raise it if results vary (default: 7)",
+    )
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="also write the results to this file"
+    )
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="also draw a chart to this .png, .svg or .pdf file",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

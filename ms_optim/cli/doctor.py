@@ -28,7 +28,7 @@ class _Problem(Exception):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    parser.epilog = "Each line starts with ok or PROBLEM. After any PROBLEM, the exit status is 1."
 
 
 def _numpy() -> str:

@@ -11,18 +11,22 @@ import ms_optim
 
 # Each is a module here, with `add_arguments(parser)` and `run(arguments) -> exit status`.
 _COMMANDS = {
-    "run": "run a training script with MindSpore's optimizers replaced by these",
+    "run": "run a training script, unedited, with these optimizers in place of MindSpore's",
     "schedule": "show the optimizer and the rates that an Object Detection config describes",
     "kge": "train and evaluate knowledge-graph embeddings",
-    "bench": "time a step beside its peers on this machine",
-    "doctor": "check the installation, and say how to mend it",
+    "bench": "time an optimizer step on this machine, beside torch's and MindSpore's",
+    "doctor": "check the installation, and say how to fix what is missing",
 }
 _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="ms-optim", description="Optimizers for MindSpore.")
+    parser = argparse.ArgumentParser(
+        prog="ms-optim",
+        description="Optimizers for MindSpore.",
+        epilog="Start with `ms-optim doctor`. `ms-optim COMMAND --help` lists a command's options.",
+    )
     parser.add_argument("--version", action="version", version=ms_optim.__version__)
     commands = parser.add_subparsers(dest="subcommand", required=True)
     for name, summary in _COMMANDS.items():

@@ -10,9 +10,9 @@ from pathlib import Path
 
 def check_file(path: Path) -> None:
     if not path.parent.is_dir():
-        raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+        raise ValueError(f"cannot write {path}: there is no folder {path.parent}; make it first")
     if path.is_dir():
-        raise ValueError(f"cannot write {path}: it is a folder")
+        raise ValueError(f"cannot write {path}: it is a folder; name a file")
 
 
 def check_plot(path: Path) -> None:
@@ -33,7 +33,7 @@ def write_whole(path: Path, content: bytes) -> None:
         return
     target = Path(os.path.realpath(path))
     if target.exists() and not os.access(target, os.W_OK):
-        raise PermissionError(f"cannot write {path}: it is read-only")
+        raise PermissionError(f"cannot write {path}: it is read-only; name another file")
     draft = target.with_name(f".ms_optim-{uuid.uuid4().hex}")
     try:
         with draft.open("xb") as file:

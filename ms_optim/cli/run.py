@@ -13,14 +13,15 @@ from ms_optim.replacing import names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-m", action="store_true", help="the script is a module, as in python -m")
+    parser.epilog = "example: ms-optim run train.py --epochs 10"
+    parser.add_argument("-m", action="store_true", help="run a module, as python -m does")
     parser.add_argument("script", nargs=argparse.PARSER, help="the script, and then its arguments")
 
 
 def run(arguments: argparse.Namespace) -> int:
     script = arguments.script[0]
     if not arguments.m and not os.path.exists(script):
-        sys.exit(f"ms-optim: error: there is no script {script!r}")
+        sys.exit(f"ms-optim: error: there is no script {script!r}; for a module, add -m")
     names.LOGGER.addHandler(logging.StreamHandler())
     names.LOGGER.setLevel(logging.INFO)
     names.LOGGER.propagate = False  # Or a script that logs would show each line twice.
@@ -38,5 +39,6 @@ def run(arguments: argparse.Namespace) -> int:
 def _say_if_idle(process: int) -> None:
     if os.getpid() == process and not names.has_replaced_any():
         names.LOGGER.info(
-            "ms_optim: replaced nothing; the script built no optimizer of MindSpore's"
+            "ms_optim: replaced nothing; the script built no optimizer of MindSpore's. "
+            "If it has a class of its own, use one of ms_optim's in its place"
         )

@@ -20,12 +20,13 @@ _MOST_STEPS = 2**53
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="a pipeline.config")
+    parser.epilog = "example: ms-optim schedule pipeline.config --plot rate.png"
+    parser.add_argument("file", help="the pipeline.config to read")
     parser.add_argument(
         "--loop",
         choices=LOOPS,
-        help="whose reading of the file to follow (default: tf2 if it names a V2 checkpoint, "
-        "else tf1)",
+        help="which of TensorFlow's training loops to follow (default: tf2 if the file names a "
+        "V2 checkpoint, else tf1)",
     )
     parser.add_argument(
         "--steps", type=int, metavar="N", help="how many steps to show (default: num_steps)"
@@ -44,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.plot is not None:
         check_plot(arguments.plot)
         if arguments.plot.exists() and arguments.plot.samefile(arguments.file):
-            raise ValueError(f"--plot {arguments.plot} is the config itself")
+            raise ValueError(f"--plot {arguments.plot} is the config itself; name another file")
     training = read_training(arguments.file, arguments.loop)
     horizon = arguments.steps or training.num_steps or _past_the_last_landmark(training)
     print(printable(_summary(training)), _rates(training, horizon), sep="\n\n", end="\n\n")

@@ -18,8 +18,16 @@ from ms_optim.schedules import Schedule
 def learning_rate_from_text(text: str | bytes) -> Schedule:
     """The schedule that the body of a `learning_rate { ... }` message describes.
 
+    Args:
+        text: That body, in protobuf's text format.
+
     Raises:
         ValueError: With the line and the cause, if the text is empty or wrong.
+
+    Example:
+        >>> text = "constant_learning_rate { learning_rate: 0.5 }"
+        >>> ms_optim.config.learning_rate_from_text(text)(0)
+        0.5
     """
     return read_rate(parse(source.from_text(text), "learning_rate", "LearningRate")).schedule
 
@@ -27,8 +35,18 @@ def learning_rate_from_text(text: str | bytes) -> Schedule:
 def learning_rate_from_pipeline(path: str | os.PathLike[str]) -> Schedule:
     """The schedule of the optimizer in a `pipeline.config`.
 
+    Args:
+        path: The file.
+
     Raises:
         ValueError: With the file, the line and the cause, if the file is wrong.
+
+    Example:
+        >>> rate = "learning_rate { constant_learning_rate { learning_rate: 0.5 } }"
+        >>> with open("pipeline.config", "w") as file:
+        ...     print("train_config { optimizer { adam_optimizer {", rate, "} } }", file=file)
+        >>> ms_optim.config.learning_rate_from_pipeline("pipeline.config")(0)
+        0.5
     """
     return pipeline.rate_of(pipeline.read_train_config(path)).schedule
 
@@ -44,7 +62,13 @@ def optimizer_from_pipeline(
     """The RMSProp, Momentum or Adam of a `pipeline.config`, with TensorFlow's update rule.
 
     It has the file's schedule, moving average, clipping and bias multiplier. Parameters that the
-    file freezes are not among its `parameters`, which are the ones to differentiate by.
+    file freezes are not among its `parameters`, which are the ones to differentiate by. Freezing
+    wins over `update_trainable_variables`. The order in a step is bias multiplier, freezing,
+    clipping, update, moving average.
+
+    A pattern is tried on a parameter's name, both as it is and with `/` for each `.`; one that
+    matches nothing gives a warning. A bias is a name whose last part is `bias`, or that matches
+    `.*/biases`.
 
     Args:
         path: The file.
@@ -57,6 +81,15 @@ def optimizer_from_pipeline(
 
     Raises:
         ValueError: With the file, the line and the cause, if the file is wrong.
+
+    Example:
+        >>> rate = "learning_rate { constant_learning_rate { learning_rate: 0.5 } }"
+        >>> with open("pipeline.config", "w") as file:
+        ...     print("train_config { optimizer { adam_optimizer {", rate, "} } }", file=file)
+        >>> params = nn.Dense(2, 1).trainable_params()
+        >>> opt = ms_optim.config.optimizer_from_pipeline("pipeline.config", params)
+        >>> float(opt.learning_rate), opt.eps
+        (0.5, 1e-08)
     """
     training = pipeline.read_training(path, loop)
     for remark in training.ignored:

@@ -55,7 +55,7 @@ def read_train_config(path: str | os.PathLike[str]) -> Block:
     train_config = parse(source.from_file(path), "the file", "Pipeline").child("train_config")
     if not train_config.message.HasField("optimizer"):
         where = "train_config" if train_config.places else "the file, which has no train_config"
-        raise train_config.error(f"there is no optimizer block in {where}")
+        raise train_config.error(f"there is no optimizer block in {where}; add one")
     return train_config
 
 

@@ -48,16 +48,30 @@ def _classes() -> dict[str, type[Optimizer]]:
 
 
 def names() -> list[str]:
-    """The names that `create` knows."""
+    """The names that `create` knows.
+
+    Example:
+        >>> [name for name in ms_optim.names() if "SGD" in name]
+        ['ASGD', 'ScheduleFreeSGD', 'SGD']
+    """
     return sorted(_classes(), key=str.lower)
 
 
 def create(name: str, params: Params, **options: object) -> Optimizer:
-    """The optimizer of that name, in any case: `create("adamw", params, learning_rate="1e-3")`.
+    """Build an optimizer from a name and settings, as a YAML or JSON file gives them.
 
-    In `options` and in groups, a string that spells a number is that number. A mapping such as
-    `{"name": "warmup_cosine", "peak": 1e-3, ...}` is that schedule, or a `DynamicLossScale`. A
-    group's `"rule"` may be a name too.
+    Args:
+        name: One of `names()`. Case, underscores and hyphens do not matter.
+        params: A list of Parameters, or of groups. A group's `"rule"` may be a name too.
+        **options: The optimizer's arguments. Here and in groups, a string that spells a number is
+            that number, and a mapping with a `"name"` is that schedule or a `DynamicLossScale`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> rate = {"name": "linear", "start": "5e-1", "end": 0, "steps": "1e4"}
+        >>> opt = ms_optim.create("adamw", [w], learning_rate=rate)
+        >>> type(opt).__name__, float(opt.learning_rate)
+        ('AdamW', 0.5)
     """
     optimizer = _look_up("optimizer", name, _classes())
     if isinstance(params, (list, tuple, Iterator)):

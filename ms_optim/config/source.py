@@ -61,7 +61,10 @@ def from_text(text: str | bytes, name: str = "<text>") -> Source:
     if not isinstance(text, (str, bytes)):
         raise TypeError(f"text must be a str or bytes, got {text!r}")
     if len(text) > MAX_BYTES:
-        raise ValueError(f"{name} is larger than the limit of {MAX_BYTES:,} bytes for a config")
+        raise ValueError(
+            f"{name} is larger than the limit of {MAX_BYTES:,} bytes for a config; "
+            "check that it is a pipeline.config"
+        )
     return Source(name, text if isinstance(text, str) else _decoded(text))
 
 

@@ -36,7 +36,9 @@ class Variables:
         found = self._named(_BIAS.match)
         if not found:
             warnings.warn(
-                "bias_grad_multiplier has no effect: no parameter is a bias", stacklevel=3
+                "bias_grad_multiplier has no effect: no parameter is a bias; "
+                "if yours have other names, pass rename=",
+                stacklevel=3,
             )
         return tuple(sorted(found))
 

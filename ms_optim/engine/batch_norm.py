@@ -70,6 +70,12 @@ def update_bn(network: nn.Cell, batches: Iterable[ms.Tensor | Sequence[ms.Tensor
     Args:
         network: It is run forward, in training mode.
         batches: Its inputs. Of a tuple or a list, the first item is taken.
+
+    Example:
+        >>> net = nn.BatchNorm1d(1)
+        >>> ms_optim.update_bn(net, [ms.Tensor([[1.0], [3.0]]), ms.Tensor([[3.0], [5.0]])])
+        >>> print(net.moving_mean.asnumpy().round(2))
+        [3.]
     """
     statistics = statistics_of(network)
     modes = [(cell, cell.training) for _, cell in network.cells_and_names()]

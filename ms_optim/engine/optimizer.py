@@ -39,27 +39,54 @@ State = tuple[list[nn.Cell], Packed, dict[str, ms.Parameter], _Added]
 
 
 class Optimizer(Attributes):
-    """The base of all optimizers here. `opt(gradients)` takes a step, in either mode.
+    """The base class of the optimizers, and the keywords and methods that they share.
 
-    It returns a bool Tensor: whether the weights were updated, as opposed to the gradients being
-    accumulated or skipped. A `None` gradient or a frozen parameter is left out of the step.
+    `opt(gradients)` takes one gradient for each of `opt.parameters`, in PyNative or graph mode. It
+    returns a bool Tensor that says whether the weights were updated. A parameter that is frozen, or
+    whose gradient is `None`, is left alone.
 
-    A subclass with `@staticmethod def rule(F, p, g, s)` declares a new optimizer; see
-    `docs/writing-a-rule.md`. Every optimizer takes these options, as `docs/options.md` details.
+    A group can set `maximize` and the keywords after it; the earlier ones apply to the whole step.
+    `cautious`, `lookahead` and the rest take effect in the order of this list. A group switches one
+    off with `False` or `None`. `cautious` and `lookahead` move the weights without telling the
+    rule, which does not suit `FTRL` or the schedule-free optimizers.
+
+    `docs/writing-a-rule.md` shows how a subclass declares a new optimizer.
 
     Args:
-        backend: `"fused"`, `"primitive"`, or `"auto"`: fused if possible, else one warning.
-        clip_norm: Scale the gradients down to this global L2 norm.
-        clip_value: Limit each element of the gradients to plus or minus this.
+        backend: `"fused"` compiles a kernel or raises, and `"primitive"` uses MindSpore's own ops.
+            `"auto"` is fused if possible, and otherwise warns once. `opt.backend` says which runs.
+        clip_norm: Scale all gradients down to this global L2 norm.
+        clip_value: Limit each element of the gradients to plus or minus this, after `clip_norm`.
         accumulate: Update once in this many calls, with the mean gradient.
-        loss_scale: A number that gradients are divided by, or a `DynamicLossScale`.
-        skip_nonfinite: Count and drop an update whose gradients hold inf or NaN.
+        loss_scale: A number that the gradients are divided by, or a `DynamicLossScale`.
+        skip_nonfinite: Drop an update whose gradients hold inf or NaN, and count it in
+            `opt.skipped_steps`.
         master_weights: Update float16 and bfloat16 parameters through a float32 copy.
-        state_dtype: `"float32"`, `"bfloat16"` or `"int8"`.
-        seed: Of stochastic rounding.
+        state_dtype: How moments and similar state are stored.
+        seed: Seeds the random rounding of `state_dtype` and of bfloat16 weights without a master.
         shard: Under `msrun`, each rank keeps and updates only its share of the state.
-        ema: The decay of a moving average of the weights, for `averaged()`.
-        maximize: Climb the gradient.
+        maximize: Negate the gradient. Weight decay still shrinks the weights.
+        grad_centralization: Subtract from the gradient its mean over all axes but the first (Yong
+            et al., 2020). Decay that is added to the gradient is centralized too. Vectors, and
+            tensors with one weight for each output, are left alone.
+        cautious: Drop the elements of a step that do not descend the current gradient, and divide
+            the rest by the share that was kept (Liang et al., 2024). Decoupled decay and the state
+            are not affected. It costs a second pass over the weights.
+        lookahead: After every so many updates, move a slow copy of the weights towards them, and
+            reset them to it (Zhang et al., 2019).
+        lookahead_alpha: The share of the distance that the slow copy moves.
+        swa_start: Keep the plain mean of the weights after updates `swa_start + swa_every`,
+            `swa_start + 2 * swa_every`, and so on (Izmailov et al., 2018). Not with `ema`.
+        swa_every: The updates between two terms of that mean.
+        ema: Keep a moving average: `average += (1 - ema) * (weight - average)`.
+        ema_warmup: In update `n`, limit `ema` to `(1 + n) / (10 + n)`, as TensorFlow does.
+        ema_start: Start the average from the weights at the first update, or from zero.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.SGD([w], learning_rate=0.5, clip_value=1.0, accumulate=2)
+        >>> print([bool(opt([2 * w])) for _ in range(2)], w.asnumpy())
+        [False, True] [ 0.5 -1.5]
     """
 
     _declaration: ClassVar[Declaration]
@@ -177,9 +204,9 @@ class Optimizer(Attributes):
         return self._engine_step(given)
 
     def flush(self) -> Tensor:
-        """Update with the mean of an unfinished window's calls, as at the end of an epoch.
+        """Update now with the gradients accumulated so far, as at the end of an epoch.
 
-        Returns whether that updated the weights. With no such calls, it does nothing.
+        Returns whether the weights were updated. With nothing accumulated, it does nothing.
         """
         scalars = self._built.scalars
         calls = int(scalars["accumulated_calls"].asnumpy()) if "accumulated_calls" in scalars else 0
@@ -207,9 +234,11 @@ class Optimizer(Attributes):
         """`TrainStep` shows it the network, before it takes `parameters`."""
 
     def add_param_group(self, group: Mapping[str, object]) -> None:
-        """Add parameters, to unfreeze layers. Their gradients go last, and they start at `t = 1`.
+        """Add a group of parameters, as when unfreezing layers. Their gradients go last.
 
-        A training step that was built before holds the old parameters, so build it again.
+        They start at their own first update, while schedules go on from `global_step`. A group with
+        an `"lr"` starts at that rate, whatever callbacks have done to the others. A training step
+        that was built before holds the old parameters, so build it again.
         """
         with uninterrupted():
             self._rebuild(self._request.with_group(group))

@@ -15,7 +15,7 @@ Outputs: TypeAlias = ms.Tensor | tuple[ms.Tensor, ...]
 
 
 class TrainStep(nn.TrainOneStepCell):
-    """Scales the loss, differentiates it and steps. Returns what the network does, unscaled.
+    """`nn.TrainOneStepCell` with the optimizer's loss scale. Returns what the network does.
 
     Use it wherever the optimizer has a `loss_scale`: `ms.Model(TrainStep(network, optimizer))`.
     Under data parallelism it reduces the gradients as `nn.TrainOneStepCell` does. An update that
@@ -26,6 +26,13 @@ class TrainStep(nn.TrainOneStepCell):
             predictions.
         optimizer: An optimizer of this library.
         loss_fn: Takes the predictions and the last input.
+
+    Example:
+        >>> net = nn.Dense(2, 1, weight_init="zeros", bias_init="zeros")
+        >>> opt = ms_optim.SGD(net.trainable_params(), 0.125, loss_scale=1024)
+        >>> step = ms_optim.TrainStep(net, opt, nn.MSELoss())
+        >>> [float(step(ms.Tensor([[1.0, 0.0]]), ms.Tensor([[2.0]]))) for _ in range(3)]
+        [4.0, 1.0, 0.25]
     """
 
     def __init__(

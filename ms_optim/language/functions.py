@@ -38,9 +38,11 @@ class Functions:
         return apply("min", x, y)
 
     def clip(self, x: Value, low: Value, high: Value) -> Symbol:
+        """`x`, limited to the range from `low` to `high`."""
         return self.minimum(self.maximum(x, low), high)
 
     def isfinite(self, x: Value) -> Symbol:
+        """Whether `x` is neither infinite nor NaN."""
         return self.abs(x) < math.inf
 
     def where(self, condition: Symbol | bool, chosen: Value, otherwise: Value) -> Symbol:
@@ -77,7 +79,23 @@ class MatrixCall:
 
 
 class RuleFunctions(Functions):
-    """Adds the functions that look beyond one element."""
+    """The `F` of a rule: the functions that operators do not cover.
+
+    `F.sqrt`, `exp`, `log`, `sin`, `cos`, `tanh`, `floor` and `abs` work on each element, and `F.pi`
+    is the constant. A schedule's `F` lacks the functions that look at a whole parameter.
+
+    NaN, infinities and zeros are treated as in NumPy, with one exception. On CPU the primitive
+    backend uses MindSpore's division, which takes a divisor of -0 for 0, and gives minus infinity
+    for NaN / 0.
+
+    Example:
+        >>> def normalized(F, p, g, lr=5.0):
+        ...     return p - lr * g / F.maximum(F.norm(g), 1e-8)
+        >>> w = ms.Parameter([0.0, 0.0], "w")
+        >>> updated = ms_optim.from_rule(normalized)([w])([ms.Tensor([6.0, 8.0])])
+        >>> print(w.asnumpy().round(2))
+        [-3. -4.]
+    """
 
     def __init__(self, scope: Hashable, active: Node, sharded: bool) -> None:
         self._scope, self._active, self._sharded = scope, active, sharded
@@ -94,9 +112,11 @@ class RuleFunctions(Functions):
         return Symbol(node("across_ranks", share) if self._sharded else share)
 
     def sum(self, x: Value) -> Symbol:
+        """The sum over the parameter."""
         return self.dot(x, 1)
 
     def mean(self, x: Value) -> Symbol:
+        """The mean over the parameter."""
         return self.sum(x) / self.maximum(self.size, 1)
 
     def norm(self, x: Value) -> Symbol:
@@ -140,6 +160,9 @@ class RuleFunctions(Functions):
         per-tensor value comes as a vector. The function must compile in graph mode. It returns
         one tensor shaped as the stack or, with `like`, a tuple of tensors shaped as those values.
         A parameter that is not being updated contributes zeros, and its results are dropped.
+
+        On CPU, each of MindSpore's ops that broadcasts keeps 16 or 24 bytes of indices for every
+        element of its result. For large tensors, `ops.tile` the smaller operand first.
         """
         if not callable(function) or not values:
             raise TraceError(

@@ -17,7 +17,14 @@ Settings = Mapping[str, Any]  # Each has the type that its annotation gives it.
 
 
 class Described(Protocol):
-    """What settings may depend on: a Parameter, or a table whose rows are updated."""
+    """What a class's `settings_for` sees of a Parameter or a table: its `name` and `shape`.
+
+    Example:
+        >>> def settings_for(settings, parameter):
+        ...     return {"is_matrix": len(parameter.shape) > 1}
+        >>> settings_for({}, nn.Dense(2, 2).weight)
+        {'is_matrix': True}
+    """
 
     @property
     def name(self) -> str: ...
@@ -36,12 +43,22 @@ class State:
         per: `"element"` for state shaped as the parameter, `"tensor"` for one number, or
             `"step"` for one number that also moves when the parameter has no gradient.
         shape: For state that only `F.matrix` reads: its shape, given the parameter's.
-        compress: What `state_dtype` may assume: `"signed"`, `"nonnegative"`, `"never"` for
-            state that stays float32 (averages, copies of weights), or `"unsafe"` to refuse.
+        compress: How `state_dtype` may round it. `"nonnegative"` suits second moments, and never
+            rounds to 0. `"never"` keeps float32, for averages and copies of weights. `"unsafe"`
+            makes the optimizer refuse `state_dtype`.
         attribute: The optimizer's attribute that lists it; `name` by default.
         prefix: What precedes the parameter's name in checkpoints; `name + "."` by default.
-        dtype: Of a per-tensor number.
+        dtype: Of a per-tensor number: `"float64"`, `"float32"` or `"int32"`.
         when: It is kept only if the setting of this name is true, or this function of them all.
+
+    Example:
+        >>> def counting(F, p, g, seen, lr=0.1):
+        ...     return p - lr * g, seen + F.dot(g, g)
+        >>> Counting = ms_optim.from_rule(counting, [ms_optim.State("seen", per="tensor")])
+        >>> opt = Counting([ms.Parameter([0.0, 0.0], "w")])
+        >>> updated = opt([ms.Tensor([3.0, 4.0])])
+        >>> float(opt.seen[0].asnumpy())
+        25.0
     """
 
     name: str
@@ -75,6 +92,12 @@ class Scope:
     Args:
         settings: By name. Numbers are traced values; flags and the like are as they were given.
         states: By name; assignments change this dict.
+
+    Example:
+        >>> s = ms_optim.language.Scope({"beta": 0.5}, {"m": 4.0})
+        >>> s.m = s.beta * s.m
+        >>> s.m
+        2.0
     """
 
     __slots__ = ("_settings_", "_states_")
@@ -101,7 +124,17 @@ def everything(s: Scope) -> Settings:
 
 
 def with_settings(s: Scope, **settings: object) -> Scope:
-    """`s` with other settings and the same state: for a rule that calls another."""
+    """`s` with other settings and the same state, for a rule that calls another.
+
+    Args:
+        s: The calling rule's scope.
+        **settings: The values to add or replace.
+
+    Example:
+        >>> s = ms_optim.language.Scope({"lr": 0.1}, {})
+        >>> ms_optim.language.with_settings(s, lr=0.5).lr, s.lr
+        (0.5, 0.1)
+    """
     return Scope({**s._settings_, **settings}, s._states_)
 
 

@@ -11,7 +11,17 @@ from ms_optim.language.nodes import Level, Node, node
 
 
 class TraceError(TypeError):
-    """A rule or schedule did something that cannot become a kernel."""
+    """A rule or schedule did something that cannot become a kernel.
+
+    For a rule, the message names the file and quotes the line.
+
+    Example:
+        >>> try:
+        ...     ms_optim.schedules.Schedule(lambda F, step: F.sqtr(step))
+        ... except ms_optim.TraceError as error:
+        ...     print(error)
+        F has no function 'sqtr'; did you mean F.sqrt?
+    """
 
 
 Value = Union["Symbol", float]
@@ -66,7 +76,15 @@ def _operator(op: str) -> tuple[_Method, _Method]:
 
 
 class Symbol:
-    """A value that is known only when the step runs."""
+    """A traced value: it records the arithmetic done on it, and has a number only in the step.
+
+    It supports `+ - * / // % **`, `abs` and comparisons. Comparisons combine with `&`, `|` and `~`,
+    and count as 1 and 0 in arithmetic. Python's `if`, `and`, `min` and `max` cannot take it.
+
+    Example:
+        >>> ms_optim.schedules.Schedule(lambda F, step: (step >= 2) & (step < 4))(range(5))
+        array([0., 0., 1., 1., 0.])
+    """
 
     __slots__ = ("node",)
     __array_ufunc__ = None  # Makes NumPy scalars defer to our reflected operators.

@@ -33,8 +33,8 @@ class AdaFactor(Optimizer, nn.AdaFactor):
         beta2 = 1 - t ** -decay_rate
         v = beta2 * v + (1 - beta2) * (g ** 2 + eps[0])
         rate = min(0.01, 1 / sqrt(t)) * max(eps[1], rms(w))
-        u = g / sqrt(v);  u = rate * u / max(1, rms(u) / clip_threshold)
-        m = beta1 * m + (1 - beta1) * u
+        u = g / sqrt(v)
+        m = beta1 * m + (1 - beta1) * rate * u / max(1, rms(u) / clip_threshold)
         w = w * (1 - rate * weight_decay) - m
 
     A vector's `v` is `opt.exp_avg_sq`. Anything else keeps only the means of `v` along its last two
@@ -43,20 +43,28 @@ class AdaFactor(Optimizer, nn.AdaFactor):
     Shazeer and Stern, "Adafactor: adaptive learning rates with sublinear memory cost" (2018).
 
     Args:
-        params: Parameters, or groups of them.
+        params: A list of Parameters, or of groups.
         learning_rate: With `relative_step=False`, replaces `min(0.01, 1 / sqrt(t))`. As in the
             stock class, a list or a schedule turns `scale_parameter` off.
         eps: Two numbers, as above.
         clip_threshold: The greatest root mean square of `u`.
         decay_rate: The power in `beta2`.
         beta1: The decay of `m`, which is `opt.exp_avg`. With None or 0 there is no `m`.
-        weight_decay: Applies to every parameter that a group does not exempt.
+        weight_decay: Applies to all parameters, including those of norm layers.
         scale_parameter: Multiply the rate by `max(eps[1], rms(w))`.
         relative_step: Take the rate from `t`.
         warmup_init: Use `1e-6 * t` in place of 0.01.
         compression: Makes `"bfloat16"` the default of `state_dtype`.
         loss_scale: What the gradients are divided by.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.AdaFactor([w], beta1=None)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.85 -1.85]
     """
 
     def __init__(

@@ -26,16 +26,24 @@ class Adagrad(Optimizer, nn.Adagrad):
     (2011). For torch's form, pass `accum=0, eps=1e-10, eps_in_root=False`.
 
     Args:
-        params: Parameters, or groups of them.
+        params: A list of Parameters, or of groups.
         accum: Where `opt.accum` starts.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        learning_rate: The learning rate, `lr`.
         update_slots: False keeps `opt.accum` as it is.
         loss_scale: What the gradients are divided by.
-        weight_decay: The L2 penalty. With a flat list, not for names with `beta` or `gamma`.
+        weight_decay: The L2 penalty. Without groups, names with `beta` or `gamma` are exempt.
         eps: The default is what the stock CPU kernel adds.
         eps_in_root: False divides by `sqrt(accum) + eps`.
         lr_decay: Lowers the rate with the number of updates.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.Adagrad([w], learning_rate=0.3)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.08 -0.76]
     """
 
     def __init__(
@@ -75,20 +83,28 @@ class ProximalAdagrad(Optimizer, nn.ProximalAdagrad):
         accum = accum + g ** 2
         rate = lr / sqrt(accum)
         w = w - rate * g
-        w = sign(w) * max(|w| - rate * l1, 0) / (1 + rate * l2)
+        w = sign(w) * max(abs(w) - rate * l1, 0) / (1 + rate * l2)
 
     Duchi and Singer, "Efficient learning using forward-backward splitting" (2009).
 
     Args:
-        params: Parameters, or groups of them.
+        params: A list of Parameters, or of groups.
         accum: Where `opt.accum` starts. An element stays as it is while its sum is 0.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        learning_rate: The learning rate, `lr`.
         l1: The L1 penalty, which sets small weights to exactly 0.
         l2: The L2 penalty of the proximal step.
         use_locking: Let one thread at a time call the optimizer.
         loss_scale: What the gradients are divided by.
-        weight_decay: Joins the gradient. With a flat list, not for names with `beta` or `gamma`.
-        **options: See `ms_optim.Optimizer`.
+        weight_decay: Joins the gradient. Without groups, `beta` and `gamma` names are exempt.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.ProximalAdagrad([w], learning_rate=0.5, l1=1.0)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [0. 0.]
     """
 
     def __init__(
@@ -123,6 +139,7 @@ class ProximalAdagrad(Optimizer, nn.ProximalAdagrad):
 class FTRL(Optimizer, nn.FTRL):
     """Follow the regularized leader; a drop-in for `mindspore.nn.FTRL`.
 
+        moments = initial_accum  # at the start
         g = g + weight_decay * w
         new = moments + g ** 2
         linear = linear + g - (new ** -lr_power - moments ** -lr_power) / lr * w
@@ -133,17 +150,25 @@ class FTRL(Optimizer, nn.FTRL):
     for, not stepped: the first update all but forgets how they were initialised.
 
     Args:
-        params: Parameters, or groups of them.
+        params: A list of Parameters, or of groups.
         initial_accum: Where `opt.moments` starts.
-        learning_rate: A number, a list or a schedule, as the other numbers may be. A change
+        learning_rate: The learning rate, `lr`. A change
             rescales the weights, as in TensorFlow; at 0 nothing moves.
         lr_power: At most 0. Any but -0.5 makes the step slower.
         l1: The L1 penalty, which sets small weights to exactly 0.
         l2: The L2 penalty.
         use_locking: Let one thread at a time call the optimizer.
         loss_scale: What the gradients are divided by.
-        weight_decay: Joins the gradient of every parameter that a group does not exempt.
-        **options: See `ms_optim.Optimizer`.
+        weight_decay: Joins the gradient of all parameters, including those of norm layers.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.FTRL([w], learning_rate=0.5, l1=0.1)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.   -0.23]
     """
 
     def __init__(
@@ -199,13 +224,21 @@ class Adadelta(Optimizer, nn.Adadelta):
     Zeiler, "ADADELTA: an adaptive learning rate method" (2012).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         rho: The decay of `opt.accum` and `opt.accum_update`.
         epsilon: Above 0, since its root is the size of the first steps.
         loss_scale: What the gradients are divided by.
-        weight_decay: The L2 penalty. With a flat list, not for names with `beta` or `gamma`.
-        **options: See `ms_optim.Optimizer`.
+        weight_decay: The L2 penalty. Without groups, names with `beta` or `gamma` are exempt.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.Adadelta([w], epsilon=1e-3)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.27 -1.11]
     """
 
     def __init__(

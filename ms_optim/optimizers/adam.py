@@ -22,21 +22,29 @@ class Adam(Optimizer, nn.Adam):
     Kingma and Ba, "Adam: a method for stochastic optimization" (2015).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         beta1: The decay of `m`, which is `opt.moment1`.
         beta2: The decay of `v`, which is `opt.moment2`.
         eps: Added to the root of the uncorrected `v`.
         use_locking: Let one thread at a time call the optimizer.
         use_nesterov: Step along `beta1 * m + (1 - beta1) * g`.
-        weight_decay: The L2 penalty. With a flat list, not for names with `beta` or `gamma`.
+        weight_decay: The L2 penalty. Without groups, names with `beta` or `gamma` are exempt.
         loss_scale: What the gradients are divided by.
         use_amsgrad: Divide by the greatest `v` so far, `opt.vhat` (Reddi et al., 2018).
         use_lazy: Update only the rows of a sparse gradient, as `LazyAdam` does.
         use_offload: Keep the state on the host. Only on CPU, where it lies there anyway.
         eps_after_correction: Add `eps` to the root of the corrected `v`, as torch does.
         decoupled_weight_decay: Shrink the weights by `lr * weight_decay`, and leave `g` alone.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.Adam([w], learning_rate=0.1)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.08 -1.02]
     """
 
     def __init__(
@@ -78,7 +86,9 @@ class Adam(Optimizer, nn.Adam):
     def validate(settings: Settings) -> None:
         chosen = [name for name in ("use_amsgrad", "use_lazy", "use_offload") if settings[name]]
         if len(chosen) > 1:
-            raise ValueError(f"{' and '.join(chosen)} cannot both be True, as in mindspore.nn.Adam")
+            raise ValueError(
+                f"{' and '.join(chosen)} cannot both be True, as in mindspore.nn.Adam; keep one"
+            )
 
     @staticmethod
     def rule(F: Functions, p: X, g: X, s: Scope) -> X:
@@ -96,19 +106,27 @@ class AdamW(Optimizer):
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * g ** 2
         w = w * (1 - lr * weight_decay)
-        w = w - lr * m / (1 - beta1 ** t) / (sqrt(v / (1 - beta2 ** t)) + eps)
+        w = w - lr / (1 - beta1 ** t) * m / (sqrt(v / (1 - beta2 ** t)) + eps)
 
     Loshchilov and Hutter, "Decoupled weight decay regularization" (2019).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         beta1: The decay of `m`, which is `opt.exp_avg`.
         beta2: The decay of `v`, which is `opt.exp_avg_sq`.
         eps: Added to the root of the corrected `v`.
-        weight_decay: Applies to every parameter that a group does not exempt.
+        weight_decay: Applies to all parameters, including those of norm layers.
         amsgrad: Divide by the greatest `v` so far, `opt.max_exp_avg_sq` (Reddi et al., 2018).
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.AdamW([w], learning_rate=0.1, weight_decay=0.1)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.03 -0.88]
     """
 
     def __init__(
@@ -153,13 +171,21 @@ class AdamWeightDecay(Optimizer, nn.AdamWeightDecay):
     understanding" (2019).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         beta1: The decay of `m`, which is `opt.moments1`.
         beta2: The decay of `v`, which is `opt.moments2`.
         eps: Added to the root of `v`.
-        weight_decay: Decoupled. With a flat list, not for names with `beta` or `gamma`.
-        **options: See `ms_optim.Optimizer`.
+        weight_decay: Decoupled. Without groups, `beta` and `gamma` names are exempt.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.AdamWeightDecay([w], learning_rate=0.01, weight_decay=0.1)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.46 -1.44]
     """
 
     def __init__(

@@ -17,21 +17,29 @@ class AdaMax(Optimizer, nn.AdaMax):
 
         g = g + weight_decay * w
         m = beta1 * m + (1 - beta1) * g
-        v = max(beta2 * v, |g|)
+        v = max(beta2 * v, abs(g))
         w = w - lr / (1 - beta1 ** t) * m / (v + eps)
 
     Kingma and Ba, "Adam: a method for stochastic optimization" (2015).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         beta1: The decay of `m`, which is `opt.moment1`.
         beta2: The decay of `v`, which is `opt.moment2`.
         eps: Added to `v`.
-        weight_decay: The L2 penalty. With a flat list, not for names with `beta` or `gamma`.
+        weight_decay: The L2 penalty. Without groups, names with `beta` or `gamma` are exempt.
         loss_scale: What the gradients are divided by.
         eps_in_max: Add `eps` to `|g|` instead, as torch does.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.AdaMax([w], learning_rate=0.1)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.23 -1.12]
     """
 
     def __init__(
@@ -64,25 +72,36 @@ class AdaMax(Optimizer, nn.AdaMax):
 class NAdam(Optimizer):
     """Adam with Nesterov momentum, as `torch.optim.NAdam`.
 
+        P = 1  # at the start
+        g = g + weight_decay * w
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * g ** 2
-        mu(t) = beta1 * (1 - 0.96 ** (t * momentum_decay) / 2)
-        P(t) = mu(1) * ... * mu(t)
-        u = (1 - mu(t)) / (1 - P(t)) * g + mu(t + 1) / (1 - P(t + 1)) * m
+        mu = beta1 * (1 - 0.96 ** (t * momentum_decay) / 2)
+        mu_next = beta1 * (1 - 0.96 ** ((t + 1) * momentum_decay) / 2)
+        P = P * mu
+        u = (1 - mu) / (1 - P) * g + mu_next / (1 - P * mu_next) * m
         w = w - lr * u / (sqrt(v / (1 - beta2 ** t)) + eps)
 
     Dozat, "Incorporating Nesterov momentum into Adam" (2016).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         beta1: The decay of `m`, which is `opt.exp_avg`.
         beta2: The decay of `v`, which is `opt.exp_avg_sq`.
         eps: Added to the root of the corrected `v`.
-        weight_decay: Applies to every parameter that a group does not exempt.
+        weight_decay: Applies to all parameters, including those of norm layers.
         momentum_decay: How fast `mu` rises from `beta1 / 2` to `beta1`.
         decoupled_weight_decay: Shrink the weights by `lr * weight_decay`, and leave `g` alone.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.NAdam([w], learning_rate=0.1)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.32 -1.25]
     """
 
     def __init__(
@@ -116,25 +135,34 @@ class NAdam(Optimizer):
 class RAdam(Optimizer):
     """Adam that warms itself up, as `torch.optim.RAdam`.
 
+        g = g + weight_decay * w
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * g ** 2
         N = 2 / (1 - beta2) - 1
         n = N - 2 * t * beta2 ** t / (1 - beta2 ** t)
         r = sqrt((n - 4) * (n - 2) * N / ((N - 4) * (N - 2) * n))
-        w = w - lr * m / (1 - beta1 ** t) * (r * sqrt(1 - beta2 ** t) / (sqrt(v) + eps) if n > 5
-                                             else 1)
+        u = r * sqrt(1 - beta2 ** t) * m / (sqrt(v) + eps) if n > 5 else m
+        w = w - lr / (1 - beta1 ** t) * u
 
     Liu et al., "On the variance of the adaptive learning rate and beyond" (2020).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         beta1: The decay of `m`, which is `opt.exp_avg`.
         beta2: The decay of `v`, which is `opt.exp_avg_sq`.
         eps: Added to the root of the uncorrected `v`.
-        weight_decay: Applies to every parameter that a group does not exempt.
+        weight_decay: Applies to all parameters, including those of norm layers.
         decoupled_weight_decay: Shrink the weights by `lr * weight_decay`, and leave `g` alone.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.RAdam([w], learning_rate=0.1)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.19 -0.39]
     """
 
     def __init__(

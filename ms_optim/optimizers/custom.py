@@ -26,13 +26,7 @@ def from_rule(
     average: Function | None = None,
     name: str | None = None,
 ) -> type[Optimizer]:
-    """An optimizer class, with both backends and all options, from the update of one parameter.
-
-        def signum(F, p, g, m, lr=1e-3, beta=0.9):
-            m = beta * m + (1 - beta) * g
-            return p - lr * F.sign(m), m
-
-        Signum = from_rule(signum, ["m"], bounds={"beta": (0, 1)})
+    """Make an optimizer class from a rule: a function that updates one parameter.
 
     `docs/writing-a-rule.md` describes the language.
 
@@ -46,6 +40,16 @@ def from_rule(
         average: Takes arguments as `function` does, but no `g`, and returns the weights that
             `averaged()` puts into the network.
         name: Of the class, and so in its checkpoints; the function's name in CamelCase by default.
+
+    Example:
+        >>> def signum(F, p, g, m, lr=1e-3, beta=0.9):
+        ...     m = beta * m + (1 - beta) * g
+        ...     return p - lr * F.sign(m), m
+        >>> Signum = ms_optim.from_rule(signum, ["m"], bounds={"beta": (0, 1)})
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> updated = Signum([w], learning_rate=0.5)([2 * w])
+        >>> print(w.asnumpy())
+        [ 0.5 -1.5]
     """
     if not inspect.isfunction(function):
         raise TypeError(f"function must be a Python function, got {function!r}")

@@ -27,8 +27,6 @@ _SHOWN = 6
 def group_by_name(params: Params, settings: Mapping[str, Settings]) -> Groups:
     """Give settings to the parameters whose names match.
 
-        group_by_name(net.trainable_params(), {"embedding": {"lr": 0.1}, "^head": {"rule": SGD}})
-
     Args:
         params: Parameters, or groups of them.
         settings: A group's keys for each regular expression, which is searched for in each name.
@@ -36,6 +34,14 @@ def group_by_name(params: Params, settings: Mapping[str, Settings]) -> Groups:
 
     Raises:
         ValueError: If a pattern matches no parameter, or only those that an earlier one took.
+
+    Example:
+        >>> net = nn.SequentialCell(nn.Dense(2, 2), nn.Dense(2, 1))
+        >>> groups = ms_optim.group_by_name(net.trainable_params(), {"^1": {"lr": 0.1}})
+        >>> for group in groups[:-1]:
+        ...     print([each.name for each in group["params"]], group.get("lr"))
+        ['0.weight', '0.bias'] None
+        ['1.weight', '1.bias'] 0.1
     """
     if not isinstance(settings, Mapping) or not all(
         isinstance(each, Mapping) for each in settings.values()
@@ -62,6 +68,14 @@ def group_no_decay(params: Params, also: str | Sequence[str] = ()) -> Groups:
 
     Raises:
         ValueError: If a pattern matches no parameter.
+
+    Example:
+        >>> net = nn.SequentialCell(nn.Dense(2, 2), nn.Dense(2, 1))
+        >>> groups = ms_optim.group_no_decay(net.trainable_params())
+        >>> for group in groups[:-1]:
+        ...     print([each.name for each in group["params"]], group.get("weight_decay"))
+        ['0.weight', '1.weight'] None
+        ['0.bias', '1.bias'] 0.0
     """
     groups, parameters = as_dicts(params)
     named = {
@@ -87,6 +101,14 @@ def group_by_depth(params: Params, layers: Iterable[str | nn.Cell], decay: float
 
     Raises:
         ValueError: If a layer has none of the parameters, or two layers have the same one.
+
+    Example:
+        >>> net = nn.SequentialCell(nn.Dense(2, 2), nn.Dense(2, 1))
+        >>> groups = ms_optim.group_by_depth(net.trainable_params(), [net[0], net[1]], decay=0.5)
+        >>> for group in groups[:-1]:
+        ...     print([each.name for each in group["params"]], group.get("lr_scale"))
+        ['0.weight', '0.bias'] 0.25
+        ['1.weight', '1.bias'] 0.5
     """
     decay = checks.POSITIVE_FRACTION.number("decay", decay)
     if isinstance(layers, str) or not isinstance(layers, Iterable):

@@ -27,25 +27,34 @@ class Lamb(Optimizer, nn.Lamb):
 
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * g ** 2
-        u = m / (1 - beta1 ** t) / (sqrt(v / (1 - beta2 ** t)) + eps) + weight_decay * w
-        w = w - lr * |w| / |u| * u                  (the ratio is 1 if either norm is 0)
+        u = 1 / (1 - beta1 ** t) * m / (sqrt(v / (1 - beta2 ** t)) + eps) + weight_decay * w
+        trust = norm(w) / norm(u)  # 1 if either norm is 0
+        w = w - lr * trust * u
 
     You et al., "Large batch optimization for deep learning: training BERT in 76 minutes" (2020).
     The recipe also clips the gradients first: pass `clip_norm=1.0`. For the results of the stock
     class, pass `max_trust_ratio=10, eps_in_norm_root=True`.
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         beta1: The decay of `m`, which is `opt.moments1`.
         beta2: The decay of `v`, which is `opt.moments2`.
         eps: Added to the root of the corrected `v`.
         weight_decay: Part of `u`, and so scaled by the ratio.
         exclude_from_weight_decay: Regular expressions, searched for in each name. A match is not
-            decayed, but keeps its ratio. If None, a flat list exempts `beta` and `gamma`.
+            decayed, but keeps its ratio. If None, and without groups, `beta` and `gamma`.
         max_trust_ratio: The greatest `|w| / |u|`, or None for no limit.
         eps_in_norm_root: In `|u|`, though not in the step, add `eps` under the root.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.Lamb([w], learning_rate=0.1, clip_norm=1.0)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [-0.03 -0.9 ]
     """
 
     def __init__(
@@ -146,7 +155,8 @@ def _as_built(optimizer: Optimizer) -> tuple[list[object], Settings]:
 class LARS(Optimizer, nn.LARS):
     """Layer-wise rate scaling around another optimizer, with the arguments of `mindspore.nn.LARS`.
 
-        trust = coefficient * |w| / (|g| + weight_decay * |w| + epsilon)    (1 if a norm is 0)
+        divisor = norm(g) + weight_decay * norm(w) + epsilon
+        trust = coefficient * norm(w) / divisor  # 1 if either norm is 0
         g = trust * (g + weight_decay * w)
 
     `optimizer`'s rule then takes this gradient, with no decay of its own.
@@ -159,7 +169,15 @@ class LARS(Optimizer, nn.LARS):
         coefficient: The trust coefficient.
         use_clip: Use `min(trust / lr, 1)`, so that `lr` is the greatest rate.
         lars_filter: Given a parameter, whether to scale it. The others get no ratio and no decay.
-        **options: See `ms_optim.Optimizer`; these override `optimizer`'s.
+        **options: The keywords of `ms_optim.Optimizer`; these override `optimizer`'s.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.LARS(ms_optim.Momentum([w], 1.0, 0.9), coefficient=0.01)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.62 -1.24]
     """
 
     def __init__(
@@ -182,7 +200,7 @@ class LARS(Optimizer, nn.LARS):
         ):
             raise TypeError(
                 f"LARS cannot wrap {type(optimizer).__name__}: it needs an optimizer "
-                "with weight_decay, and with no epsilon or coefficient of its own"
+                "with weight_decay, and with no epsilon or coefficient of its own, such as Momentum"
             )
         if not callable(lars_filter):
             raise TypeError(f"lars_filter must be a function of a parameter, got {lars_filter!r}")

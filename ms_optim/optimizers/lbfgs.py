@@ -24,13 +24,15 @@ _COUNT = checks.integer(at_least=1)
 class LBFGS(nn.Optimizer):
     """Limited-memory BFGS, for smooth losses on full batches, as `torch.optim.LBFGS`.
 
-        gradient_of = ms.value_and_grad(loss_of, None, optimizer.parameters)
-        loss = optimizer.step(lambda: gradient_of(inputs, targets))
+        w = w - lr * H @ g
 
-    Each iteration moves along `-H g`, where `H` estimates the inverse Hessian from the last moves
-    and the changes in the gradient that they made. The closure may be compiled, but `step` runs on
-    the host, in float64, and keeps `16 * history_size` bytes for each weight. It takes neither
-    groups nor the options of `ms_optim.Optimizer`. Save it with `state_dict()`.
+    That is one iteration. `H` estimates the inverse Hessian from the last moves and the changes in
+    the gradient that they made. On smooth problems it evaluates the same points as torch's class.
+    Its line search backs away from a loss that is not finite.
+
+    Call `step(closure)` yourself: `Model` cannot drive this optimizer. The closure may be compiled,
+    but `step` runs on the host, in float64, and keeps `16 * history_size` bytes for each weight.
+    It takes no groups, schedules or options. Its history is only in `state_dict()`, so save that.
 
     Liu and Nocedal, "On the limited memory BFGS method for large scale optimization" (1989).
 
@@ -44,6 +46,13 @@ class LBFGS(nn.Optimizer):
         tolerance_change: A `step` ends when the loss or the weights change by no more.
         history_size: How many moves are remembered.
         line_search_fn: `"strong_wolfe"`, or None for moves of a fixed length.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.LBFGS([w], line_search_fn="strong_wolfe")
+        >>> first_loss = opt.step(lambda: (((w - 3) ** 2).sum(), [2 * (w - 3)]))
+        >>> print(first_loss, w.asnumpy().round(2))
+        29.0 [3. 3.]
     """
 
     def __init__(

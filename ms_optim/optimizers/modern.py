@@ -18,21 +18,30 @@ class AdaBelief(Optimizer):
 
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * (g - m) ** 2 + eps
-        w = w - lr * m / (1 - beta1 ** t) / (sqrt(v / (1 - beta2 ** t)) + eps)
+        w = w * (1 - lr * weight_decay)
+        w = w - lr / (1 - beta1 ** t) * m / (sqrt(v / (1 - beta2 ** t)) + eps)
 
     Zhuang et al., "AdaBelief optimizer: adapting stepsizes by the belief in observed gradients"
     (2020).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         beta1: The decay of `m`, which is `opt.exp_avg`.
         beta2: The decay of `v`, which is `opt.exp_avg_var`.
         eps: It enters `v`, so 1e-16 here is about Adam's 1e-8.
-        weight_decay: Applies to every parameter that a group does not exempt.
+        weight_decay: Applies to all parameters, including those of norm layers.
         decoupled_weight_decay: Shrink the weights by `lr * weight_decay`, and leave `g` alone.
         rectify: Warm up as `RAdam` does. The authors' package has this on by default.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.AdaBelief([w], learning_rate=0.1)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [-0.13 -0.71]
     """
 
     def __init__(
@@ -63,25 +72,34 @@ class AdaBelief(Optimizer):
 class ADOPT(Optimizer):
     """Adam that normalises by the previous `v`, and so converges for any `beta2`.
 
-        u = clip(g / max(sqrt(v), eps), -c, c)          with c = (t - 1) ** clip_power
-        m = beta1 * m + (1 - beta1) * u
+        g = g + weight_decay * w
+        c = (t - 1) ** clip_power
+        m = beta1 * m + (1 - beta1) * clip(g / max(sqrt(v), eps), -c, c)
         w = w - lr * m
-        v = beta2 * v + (1 - beta2) * g ** 2
+        v = g ** 2 if t == 1 else beta2 * v + (1 - beta2) * g ** 2
 
     The first update sets `v = g ** 2` and moves nothing.
     Taniguchi et al., "ADOPT: modified Adam can converge with any beta2 with the optimal rate"
     (2024).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         beta1: The decay of `m`, which is `opt.exp_avg`.
         beta2: The decay of `v`, which is `opt.exp_avg_sq`.
         eps: The least divisor; above 0.
-        weight_decay: Applies to every parameter that a group does not exempt.
+        weight_decay: Applies to all parameters, including those of norm layers.
         decoupled_weight_decay: Shrink the weights by `lr * weight_decay`, and leave `g` alone.
         clip_power: None does not clip, which is unstable where a first gradient is near 0.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.ADOPT([w], learning_rate=0.1)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.68 -1.66]
     """
 
     def __init__(
@@ -117,7 +135,8 @@ class ADOPT(Optimizer):
 class Adan(Optimizer):
     """Adaptive Nesterov momentum, from the change between successive gradients.
 
-        change = g - previous_grad                      (0 in the first update)
+        change = 0 if t == 1 else g - previous
+        previous = g
         m = beta1 * m + (1 - beta1) * g
         d = beta2 * d + (1 - beta2) * change
         v = beta3 * v + (1 - beta3) * (g + beta2 * change) ** 2
@@ -128,15 +147,23 @@ class Adan(Optimizer):
     (2024). Each beta is one minus the paper's, as in its authors' code.
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         beta1: The decay of `m`, which is `opt.exp_avg`.
         beta2: The decay of `d`, which is `opt.exp_avg_diff`.
         beta3: The decay of `v`, which is `opt.exp_avg_sq`.
         eps: Added to the root of the corrected `v`.
-        weight_decay: Applies to every parameter that a group does not exempt.
+        weight_decay: Applies to all parameters, including those of norm layers.
         no_prox: Decay as AdamW does, by `1 - lr * weight_decay` before the step.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.Adan([w], learning_rate=0.1)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.06 -1.01]
     """
 
     def __init__(
@@ -180,17 +207,25 @@ class AdEMAMix(Optimizer):
     Pagliardini et al., "The AdEMAMix optimizer: better, faster, older" (2025).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         beta1: The decay of `m`, which is `opt.exp_avg`.
         beta2: The decay of `v`, which is `opt.exp_avg_sq`.
         beta3: The decay of `slow`, which is `opt.exp_avg_slow`.
         alpha: The weight of `slow`.
         eps: Added to the root of the corrected `v`.
-        weight_decay: Decoupled; applies to every parameter that a group does not exempt.
+        weight_decay: Decoupled; applies to all parameters, including those of norm layers.
         slow_warmup_steps: Over this many updates `alpha` rises linearly from 0, and the half-life
             of `slow` from that of `m`. The paper uses the length of the run.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.AdEMAMix([w], learning_rate=0.1)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.07 -1.02]
     """
 
     def __init__(

@@ -29,21 +29,24 @@ class Muon(Optimizer):
 
         m = momentum * m + (1 - momentum) * g
         x = momentum * m + (1 - momentum) * g if nesterov else m
-        x = x / max(|x|, eps)
-        x = a * x + b * (x x^T) x + c * (x x^T)^2 x           (ns_steps times, in float32)
+        x = x / max(norm(x), eps)
+        x = a * x + b * (x @ x.T) @ x + c * (x @ x.T) @ (x @ x.T) @ x  # ns_steps times
         w = w * (1 - lr * weight_decay) - lr * s * x
 
     A parameter of more than two dimensions is the matrix of its first by all the others, for `s`
     too. Vectors and scalars take `AdamW`'s step, at the same rate and decay. Embeddings and output
     layers do better with AdamW as well: `{"params": embeddings, "rule": ms_optim.AdamW}`.
 
+    The iteration runs in float32. torch's runs in bfloat16, for which MindSpore has no matrix
+    product on CPU, so the two agree only up to bfloat16's rounding.
+
     Jordan et al., "Muon: an optimizer for hidden layers in neural networks" (2024); Liu et al.,
     "Muon is scalable for LLM training" (2025).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other single numbers may be.
-        weight_decay: Applies to every parameter that a group does not exempt.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
+        weight_decay: Applies to all parameters, including those of norm layers.
         momentum: The decay of `m`, which is `opt.momentum_buffer`.
         nesterov: Look ahead along the momentum.
         ns_coefficients: `(a, b, c)`.
@@ -55,7 +58,15 @@ class Muon(Optimizer):
         beta1: For vectors: the decay of `opt.exp_avg`.
         beta2: For vectors: the decay of `opt.exp_avg_sq`.
         adamw_eps: For vectors: AdamW's `eps`.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([[1.0, -2.0], [3.0, 1.0]], "w")
+        >>> opt = ms_optim.Muon([w], learning_rate=0.05)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().ravel().round(2))
+        [ 0.79 -1.6   2.33  0.79]
     """
 
     def __init__(

@@ -22,31 +22,41 @@ from ms_optim.rules.moments import moment_states, update_moments
 class Prodigy(Optimizer):
     """Adam that finds its own rate: `d`, an estimate of the distance from `p0` to a solution.
 
+        d = d0  # at the start
+        p0 = w  # at the start
         m = beta1 * m + (1 - beta1) * d * g
         v = beta2 * v + (1 - beta2) * (d * g) ** 2
-        r = beta3 * r + lr * d ** 2 * <g, p0 - w>
+        r = beta3 * r + lr * d ** 2 * sum(g * (p0 - w))
         s = beta3 * s + lr * d ** 2 * g
         w = w * (1 - lr * d * weight_decay) - lr * d * m / (sqrt(v) + d * eps)
-        d = max(d, d_coef * r / sum(|s|))
+        d = max(d, d_coef * r / sum(abs(s)))
 
     The sums run over all parameters whose rate is above 0. `opt.d[0]` is the current estimate.
     Mishchenko and Defazio, "Prodigy: an expeditiously adaptive parameter-free learner" (2024).
 
     Args:
-        params: Parameters, or groups of them.
+        params: A list of Parameters, or of groups.
         learning_rate: Multiplies `d`. Leave it at 1, or pass a schedule whose peak is 1.
         beta1: The decay of `m`, which is `opt.exp_avg`.
         beta2: The decay of `v`, which is `opt.exp_avg_sq`.
         beta3: The decay of `r` and `s`; None is `sqrt(beta2)`.
         eps: Added, times `d`, to the root of `v`; above 0.
-        weight_decay: Applies to every parameter that a group does not exempt.
+        weight_decay: Applies to all parameters, including those of norm layers.
         decoupled_weight_decay: False adds the decay to the gradient instead.
         use_bias_correction: Multiply the rate by Adam's `sqrt(1 - beta2 ** t) / (1 - beta1 ** t)`.
         safeguard_warmup: Leave `lr` out of `s`, so that a warm-up does not inflate `d`.
         d0: Where `d` starts.
         d_coef: Scales the estimate; tune this, not the rate.
         growth_rate: After its first rise, `d` grows by at most this factor in an update.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.Prodigy([w], d0=0.01, growth_rate=1.2)
+        >>> for _ in range(5):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2), opt.d[0].asnumpy().round(3))
+        [ 0.62 -1.62] 0.027
     """
 
     def __init__(

@@ -19,34 +19,46 @@ _MEAN_SQUARE = State("mean_square", init="first_mean_square", attribute="ms")
 class RMSProp(Optimizer, nn.RMSProp):
     """RMSProp; a drop-in for `mindspore.nn.RMSProp`, that also has other libraries' forms.
 
+        ms = 1  # at the start
         g = g + weight_decay * w
         ms = decay * ms + (1 - decay) * g ** 2
-        mg = decay * mg + (1 - decay) * g            (if centered, else 0)
+        mg = decay * mg + (1 - decay) * g if centered else 0
         moment = momentum * moment + lr * g / sqrt(ms - mg ** 2 + epsilon)
         w = w - moment
 
     `convention` chooses where `ms` starts, and where `epsilon` and the rate enter:
 
-        "mindspore", "tf1"   as above, and `ms` starts at 1
-        "tf2"                `ms` starts at 0; with momentum 0, `epsilon` is added after the root
-        "torch"              `ms` starts at 0; `epsilon` is added after the root; `moment` is
-                             kept without the rate, and w = w - lr * moment
+    - `"mindspore"` and `"tf1"` are as above.
+    - `"tf2"` starts `ms` at 0. With `momentum=0`, it adds `epsilon` after the root.
+    - `"torch"` starts `ms` at 0, and adds `epsilon` after the root. It keeps `moment` without the
+      rate, and subtracts `lr * moment`.
+
+    With `centered`, a variance that rounding takes below 0 counts as 0, and `state_dtype` must be
+    float32.
 
     Tieleman and Hinton, "Neural networks for machine learning", lecture 6.5 (2012). Graves,
     "Generating sequences with recurrent neural networks" (2013), for the centered form.
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         decay: The decay of `ms` and `mg`; torch's `alpha` and Keras's `rho`.
         momentum: The decay of `moment`.
         epsilon: Keeps the divisor from zero.
         use_locking: Let one thread at a time call the optimizer.
         centered: Divide by the gradient's standard deviation.
         loss_scale: What the gradients are divided by.
-        weight_decay: The L2 penalty. With a flat list, not for names with `beta` or `gamma`.
+        weight_decay: The L2 penalty. Without groups, names with `beta` or `gamma` are exempt.
         convention: Whose form to follow. The defaults of the other arguments stay MindSpore's.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.RMSProp([w], learning_rate=0.05)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.44 -1.27]
     """
 
     def __init__(

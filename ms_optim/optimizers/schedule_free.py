@@ -41,23 +41,35 @@ def _average(F: Functions, p: X, beta: X, s: Scope) -> X:
 class ScheduleFreeSGD(Optimizer):
     """SGD that averages in place of a falling rate. Evaluate and export in `opt.averaged()`.
 
+        z = w  # at the start
         z = z - lr * (g + weight_decay * w)
-        c = t ** r * (the greatest lr so far) ** weight_lr_power
-        x = x + c / (the sum of c so far) * (z - x)
+        lr_max = max(lr_max, lr)
+        c = t ** r * lr_max ** weight_lr_power
+        total = total + c
+        x = x + c / total * (z - x)
         w = (1 - momentum) * z + momentum * x
 
     Training runs at `w`, and `averaged()` gives `x`.
     Defazio et al., "The road less scheduled" (2024).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule. It needs no decay.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`. It needs no decay.
         momentum: The share of `x` in `w`; a number above 0.
-        weight_decay: The L2 penalty, for every parameter that a group does not exempt.
+        weight_decay: The L2 penalty, for all parameters, including those of norm layers.
         warmup_steps: The rate of update `t` is `lr * min(1, t / warmup_steps)`.
         r: Weighs late steps more in the average.
         weight_lr_power: Weighs the steps of a warm-up less in the average.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.ScheduleFreeSGD([w], learning_rate=0.1)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> with opt.averaged():
+        ...     print(w.asnumpy().round(2))
+        [ 0.26 -0.53]
     """
 
     def __init__(
@@ -87,26 +99,38 @@ class ScheduleFreeSGD(Optimizer):
 class ScheduleFreeAdamW(Optimizer):
     """AdamW that averages in place of a falling rate. Evaluate and export in `opt.averaged()`.
 
+        z = w  # at the start
         v = beta2 * v + (1 - beta2) * g ** 2
         z = z - lr * (g / (sqrt(v / (1 - beta2 ** t)) + eps) + weight_decay * w)
-        c = t ** r * (the greatest lr so far) ** weight_lr_power
-        x = x + c / (the sum of c so far) * (z - x)
+        lr_max = max(lr_max, lr)
+        c = t ** r * lr_max ** weight_lr_power
+        total = total + c
+        x = x + c / total * (z - x)
         w = (1 - beta1) * z + beta1 * x
 
     Training runs at `w`, and `averaged()` gives `x`.
     Defazio et al., "The road less scheduled" (2024).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule. It needs no decay.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`. It needs no decay.
         beta1: The share of `x` in `w`; a number above 0.
         beta2: The decay of `v`, which is `opt.exp_avg_sq`.
         eps: Added to the root of the corrected `v`.
-        weight_decay: Decoupled; applies to every parameter that a group does not exempt.
+        weight_decay: Decoupled; applies to all parameters, including those of norm layers.
         warmup_steps: The rate of update `t` is `lr * min(1, t / warmup_steps)`.
         r: Weighs late steps more in the average.
         weight_lr_power: Weighs the steps of a warm-up less in the average.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.ScheduleFreeAdamW([w], learning_rate=0.1)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> with opt.averaged():
+        ...     print(w.asnumpy().round(2))
+        [ 0.51 -1.48]
     """
 
     def __init__(

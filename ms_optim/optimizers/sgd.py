@@ -14,20 +14,29 @@ class SGD(Optimizer, nn.SGD):
     """Stochastic gradient descent; a drop-in for `mindspore.nn.SGD`.
 
         g = g + weight_decay * w
-        accum = momentum * accum + (1 - dampening) * g      (accum = g in the first step)
-        w = w - lr * (g + momentum * accum if nesterov else accum)
+        accum = g if t == 1 else momentum * accum + (1 - dampening) * g
+        u = g + momentum * accum if nesterov else accum
+        w = w - lr * u
 
     Sutskever et al., "On the importance of initialization and momentum in deep learning" (2013).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         momentum: At 0, `accum` is neither read nor written.
         dampening: The share of the gradient that is kept out of `accum`.
-        weight_decay: The L2 penalty. With a flat list, not for names with `beta` or `gamma`.
+        weight_decay: The L2 penalty. Without groups, names with `beta` or `gamma` are exempt.
         nesterov: Look ahead along the momentum.
         loss_scale: What the gradients are divided by.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.SGD([w], learning_rate=0.02, momentum=0.9)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [-0.15  0.31]
     """
 
     def __init__(
@@ -70,18 +79,27 @@ class Momentum(Optimizer, nn.Momentum):
 
         g = g + weight_decay * w
         moments = momentum * moments + g
-        w = w - lr * (g + momentum * moments if use_nesterov else moments)
+        u = g + momentum * moments if use_nesterov else moments
+        w = w - lr * u
 
     Sutskever et al., "On the importance of initialization and momentum in deep learning" (2013).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         momentum: The decay of `moments`.
-        weight_decay: The L2 penalty. With a flat list, not for names with `beta` or `gamma`.
+        weight_decay: The L2 penalty. Without groups, names with `beta` or `gamma` are exempt.
         loss_scale: What the gradients are divided by.
         use_nesterov: Look ahead along the momentum.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.Momentum([w], learning_rate=0.02, momentum=0.9)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [-0.15  0.31]
     """
 
     def __init__(
@@ -110,21 +128,32 @@ class Momentum(Optimizer, nn.Momentum):
 class ASGD(Optimizer, nn.ASGD):
     """Averaged SGD; a drop-in for `mindspore.nn.ASGD`. `averaged()` evaluates with `ax`.
 
-        w = w * (1 - lambd * eta) - eta * (g + weight_decay * w)      (eta starts at lr)
-        ax = ax + (w - ax) * mu                                       (mu starts at 1)
+        eta = lr  # at the start
+        mu = 1  # at the start
+        w = w * (1 - lambd * eta) - eta * (g + weight_decay * w)
+        ax = ax + (w - ax) * mu
         eta = lr / (1 + lambd * lr * t) ** alpha
         mu = 1 / max(1, t - t0)
 
     Polyak and Juditsky, "Acceleration of stochastic approximation by averaging" (1992).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule. A change reaches `eta` one step later.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`. A change reaches `eta` one step later.
         lambd: The decay of the weights and of `eta`.
         alpha: The power in `eta`.
         t0: The step after which averaging starts; until then `ax` is the weights.
-        weight_decay: The L2 penalty. With a flat list, not for names with `beta` or `gamma`.
-        **options: See `ms_optim.Optimizer`.
+        weight_decay: The L2 penalty. Without groups, names with `beta` or `gamma` are exempt.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.ASGD([w], learning_rate=0.1, t0=5)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> with opt.averaged():
+        ...     print(w.asnumpy().round(2))
+        [ 0.15 -0.31]
     """
 
     def __init__(

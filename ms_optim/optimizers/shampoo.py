@@ -18,11 +18,12 @@ _M, _V = moment_states(("momentum_buffer", "graft_sq"))
 class Shampoo(Optimizer):
     """Shampoo, with each tensor's step as long as a diagonal method's (grafting).
 
-        left = beta2 * left + (1 - beta2) * g g^T           (a plain sum if beta2 is 1)
-        right = beta2 * right + (1 - beta2) * g^T g
-        d = g / (sqrt(v) + eps)                             (v as `graft` says)
-        u = left^(-1/4) g right^(-1/4);  u = u * |d| / |u|
-        m = momentum * m + (1 - momentum) * u
+        left = beta2 * left + (1 - beta2) * g @ g.T  # a plain sum if beta2 is 1
+        right = beta2 * right + (1 - beta2) * g.T @ g
+        v = beta2 * v + (1 - beta2) * g ** 2  # with the default graft
+        d = g / (sqrt(v) + eps)
+        u = matrix_power(left, -1 / 4) @ g @ matrix_power(right, -1 / 4)
+        m = momentum * m + (1 - momentum) * norm(d) / norm(u) * u
         w = w * (1 - lr * weight_decay) - lr * m
 
     A parameter of more than two dimensions is the matrix of its first by all the others. A side
@@ -33,12 +34,12 @@ class Shampoo(Optimizer):
     "Scalable second order optimization for deep learning" (2020).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other real numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         momentum: The decay of `m`, which is `opt.momentum_buffer`.
         beta2: The decay of `opt.left`, `opt.right` and RMSProp's `v`.
         eps: Added to the root of `v`.
-        weight_decay: Applies to every parameter that a group does not exempt.
+        weight_decay: Applies to all parameters, including those of norm layers.
         nesterov: Step along `momentum * m + (1 - momentum) * u`.
         graft: `"rmsprop"` or `"adagrad"` for that method's `v`, which is `opt.graft_sq`; `"sgd"`
             for `d = g`; None to leave `u` its own length.
@@ -46,7 +47,15 @@ class Shampoo(Optimizer):
         precondition_frequency: `opt.left_root` and `opt.right_root` are taken at each multiple of
             this many updates.
         max_precondition_dim: The longest side that is preconditioned, at 8 bytes times its square.
-        **options: See `ms_optim.Optimizer`. `state_dtype` applies to `m` and `v` only.
+        **options: The keywords of `ms_optim.Optimizer`. `state_dtype` applies to `m` and `v` only.
+
+    Example:
+        >>> w = ms.Parameter([[1.0, -2.0], [3.0, 1.0]], "w")
+        >>> opt = ms_optim.Shampoo([w], learning_rate=0.1)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().ravel().round(2))
+        [-0.04  0.07 -0.11 -0.04]
     """
 
     def __init__(

@@ -36,13 +36,21 @@ class Lion(Optimizer):
     Chen et al., "Symbolic discovery of optimization algorithms" (2023).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other numbers may be. Take a third
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`. Take a third
             to a tenth of AdamW's, and raise the decay by the same factor.
         beta1: The share of `m` in the step.
         beta2: The decay of `m`, which is `opt.exp_avg`.
-        weight_decay: Decoupled; applies to every parameter that a group does not exempt.
-        **options: See `ms_optim.Optimizer`.
+        weight_decay: Decoupled; applies to all parameters, including those of norm layers.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.Lion([w], learning_rate=0.05)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.5 -1.5]
     """
 
     def __init__(
@@ -69,9 +77,10 @@ class Lion(Optimizer):
 class Rprop(Optimizer, nn.Rprop):
     """Resilient backpropagation, for full batches; a drop-in for `mindspore.nn.Rprop`.
 
+        step_size = lr  # at the start
         g = g + weight_decay * w
-        step_size = step_size * (etas[1] if g * prev > 0 else etas[0] if g * prev < 0 else 1)
-        step_size = clip(step_size, *step_sizes)
+        factor = etas[1] if g * prev > 0 else etas[0] if g * prev < 0 else 1
+        step_size = clip(step_size * factor, step_sizes[0], step_sizes[1])
         prev = 0 if g * prev < 0 else g
         w = w - sign(prev) * step_size
 
@@ -79,12 +88,20 @@ class Rprop(Optimizer, nn.Rprop):
     algorithm" (1993). `torch.optim.Rprop` is the same, with a default rate of 0.01.
 
     Args:
-        params: Parameters, or groups of them.
+        params: A list of Parameters, or of groups.
         learning_rate: Where `opt.step_size` starts. Only the first update reads it.
         etas: What a step size is multiplied by when the sign flips, and when it holds.
         step_sizes: The least and the greatest step size.
-        weight_decay: The L2 penalty. With a flat list, not for names with `beta` or `gamma`.
-        **options: See `ms_optim.Optimizer`.
+        weight_decay: The L2 penalty. Without groups, names with `beta` or `gamma` are exempt.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.Rprop([w], learning_rate=0.01)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().round(2))
+        [ 0.74 -1.74]
     """
 
     def __init__(

@@ -20,32 +20,45 @@ _qr, _sort = ops.Qr(), ops.Sort(-1, descending=True)
 class SOAP(Optimizer):
     """Adam in the eigenbases `L` and `R` of Shampoo's statistics, and AdamW for vectors.
 
-        h = L^T g R
+        h = L.T @ g @ R
         m = beta1 * m + (1 - beta1) * h
         v = beta2 * v + (1 - beta2) * h ** 2
-        u = L (m / (sqrt(v) + eps)) R^T * sqrt(1 - beta2 ** k) / (1 - beta1 ** k)
+        u = sqrt(1 - beta2 ** k) / (1 - beta1 ** k) * L @ (m / (sqrt(v) + eps)) @ R.T
         w = (w - lr * u) * (1 - lr * weight_decay)
-        left = shampoo_beta * left + (1 - shampoo_beta) * g g^T        (right likewise, of g^T g)
+        left = shampoo_beta * left + (1 - shampoo_beta) * g @ g.T
+        right = shampoo_beta * right + (1 - shampoo_beta) * g.T @ g
 
     A matrix's first gradient only gives the first bases and does not move it, so `k = t - 1`.
     A parameter of more than two dimensions is the matrix of its first by all the others. A side
     that is too long is not turned. With no side, as for a vector, the step is `AdamW`'s. To give
     that to embeddings and output layers too: `{"params": embeddings, "rule": ms_optim.AdamW}`.
 
+    If a matrix's sides differ by more than 1, its first basis includes a null space, in which each
+    eigensolver chooses differently. Such runs repeat exactly on one device, but do not match
+    another implementation's weights.
+
     Vyas et al., "SOAP: improving and stabilizing Shampoo using Adam" (2024).
 
     Args:
-        params: Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule, as the other real numbers may be.
+        params: A list of Parameters, or of groups.
+        learning_rate: The learning rate, `lr`.
         beta1: The decay of `m`, which is `opt.exp_avg`.
         beta2: The decay of `v`, which is `opt.exp_avg_sq`.
         eps: Added to the root of `v`.
-        weight_decay: Applies to every parameter that a group does not exempt.
+        weight_decay: Applies to all parameters, including those of norm layers.
         shampoo_beta: The decay of `opt.left` and `opt.right`; `beta2` if None.
         precondition_frequency: After this many updates, `opt.left_basis` and `opt.right_basis`
             take a step of the power iteration.
         max_precondition_dim: The longest side that is turned, at 8 bytes times its square.
-        **options: See `ms_optim.Optimizer`. `state_dtype` applies to `m` and `v` only.
+        **options: The keywords of `ms_optim.Optimizer`. `state_dtype` applies to `m` and `v` only.
+
+    Example:
+        >>> w = ms.Parameter([[1.0, -2.0], [3.0, 1.0]], "w")
+        >>> opt = ms_optim.SOAP([w], learning_rate=0.1)
+        >>> for _ in range(10):
+        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> print(w.asnumpy().ravel().round(2))
+        [ 0.64 -1.17  2.16  0.61]
     """
 
     def __init__(

@@ -46,7 +46,10 @@ class _AsStock(Optimizer):
         request = super()._read_request(params, given)
         for name, value in request.defaults.items():
             if name != "lr" and isinstance(value, Listed):
-                raise WrongKindError(f"{name} must be one number, got {given[name]!r}")
+                raise WrongKindError(
+                    f"{name} must be one number, got {given[name]!r}; "
+                    "to schedule it, use ms_optim's class of this name"
+                )
         return replace(request, as_stock=True)
 
 

@@ -31,6 +31,13 @@ def install() -> None:
     That covers `mindspore.nn`, `mindspore.experimental.optim` and `mindspore.mint.optim`, but not
     their base classes. Call it before importing code that takes a class by `from ... import`; a
     warning names the modules that already have. A second call changes nothing.
+
+    Example:
+        >>> ms_optim.install()
+        >>> opt = nn.Momentum(nn.Dense(2, 1).trainable_params(), 0.1, 0.9)
+        >>> isinstance(opt, ms_optim.Optimizer)
+        True
+        >>> ms_optim.uninstall()
     """
     if _replaced:
         return
@@ -58,7 +65,15 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Give MindSpore's names their own classes back. Optimizers that exist go on working."""
+    """Give MindSpore's names their own classes back. Optimizers that exist go on working.
+
+    Example:
+        >>> stock = nn.Adam
+        >>> ms_optim.install()
+        >>> ms_optim.uninstall()
+        >>> nn.Adam is stock
+        True
+    """
     _undo.close()
     for record in (_replaced, _public_names, _logged):
         record.clear()

@@ -73,7 +73,8 @@ def minimize(
     for iteration in range(1, limits.max_iter + 1):
         if not here.is_finite:
             raise FloatingPointError(
-                f"the loss ({here.loss}) or its gradient is not finite in iteration {iteration}"
+                f"the loss ({here.loss}) or its gradient is not finite in iteration {iteration}; "
+                "check the closure, lower learning_rate, or pass line_search_fn='strong_wolfe'"
             )
         gradient = here.gradient
         if np.abs(gradient).max(initial=0) <= limits.tolerance_grad:

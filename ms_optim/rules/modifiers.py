@@ -92,7 +92,9 @@ def _cautious(rule: Rule) -> Rule:
 def _with_copy(rule: Rule, copy: str, prefix: str, count: str) -> Rule:
     """With a copy of the weights, which is the average once its count is above 0."""
     if shared := {state.name for state in rule.states} & {copy, count}:
-        raise ValueError(f"the rule's state {min(shared)!r} has the name of a modifier's")
+        raise ValueError(
+            f"the rule's state {min(shared)!r} has the name of a modifier's; rename it"
+        )
     states = State(copy, prefix=prefix, compress="never"), State(count, per="tensor", dtype="int32")
     return replace(
         rule,

@@ -22,11 +22,19 @@ _STEP = read(Slot("step", Level.STEP))
 class Schedule:
     """A value for each number of updates already applied.
 
-    The first update uses `schedule(0)`. An optimizer evaluates it inside its step, in float64.
+    The first update uses `schedule(0)`. An optimizer evaluates it inside its step, in float64, and
+    steps are exact up to 2 ** 31 - 1. Called with a number it gives a float, and with a sequence an
+    array. The built-in schedules print as the call that made them, and can be pickled.
 
     Args:
-        formula: `formula(F, step)`, in the rule language.
+        formula: `formula(F, step)`. It is traced once, so it uses `F.where`, `F.minimum` and
+            `F.cos` in place of `if`, `min` and `math.cos`.
         description: What `repr` shows.
+
+    Example:
+        >>> rate = ms_optim.schedules.Schedule(lambda F, step: 1 / (1 + step), "inverse time")
+        >>> print(rate([0, 1, 3]).round(3))
+        [1.   0.5  0.25]
     """
 
     def __init__(self, formula: Formula, description: str = "custom schedule") -> None:

@@ -21,7 +21,17 @@ def _as_schedule(name: str, value: object) -> Schedule:
 
 
 def join(schedules: Sequence[Schedule | float], boundaries: Sequence[int]) -> Schedule:
-    """One schedule after another. `schedules[i + 1]` begins, at its step 0, at `boundaries[i]`."""
+    """One schedule after another.
+
+    Args:
+        schedules: Each counts its own steps from 0. A number stands for a constant.
+        boundaries: The steps at which the second and later ones begin.
+
+    Example:
+        >>> rate = ms_optim.schedules.join([0.1, ms_optim.schedules.linear(1, 0, 100)], [50])
+        >>> print(rate([49, 50, 100]).round(3))
+        [0.1 1.  0.5]
+    """
     pieces = [
         _as_schedule(f"schedules[{index}]", each)
         for index, each in enumerate(listed("schedules", schedules))
@@ -39,6 +49,16 @@ def join(schedules: Sequence[Schedule | float], boundaries: Sequence[int]) -> Sc
 
 
 def scale(schedule: Schedule | float, factor: Schedule | float) -> Schedule:
-    """`schedule` times `factor`, which is a number or another schedule."""
+    """The product of two schedules.
+
+    Args:
+        schedule: A schedule or a number.
+        factor: Another one.
+
+    Example:
+        >>> rate = ms_optim.schedules.scale(ms_optim.schedules.linear(1, 0, 100), 10)
+        >>> print(rate([0, 50]).round(3))
+        [10.  5.]
+    """
     first, second = _as_schedule("schedule", schedule), _as_schedule("factor", factor)
     return Named(lambda F, step: first(step) * second(step), scale, locals())

@@ -12,19 +12,53 @@ from ms_optim.schedules.ramps import ramp, warmed_up
 
 
 def constant(value: float) -> Schedule:
-    """`value` at every step."""
+    """The same value at every step.
+
+    Args:
+        value: That value.
+
+    Example:
+        >>> rate = ms_optim.schedules.constant(0.1)
+        >>> print(rate([0, 1000]).round(3))
+        [0.1 0.1]
+    """
     value = number("value", value)
     return Named(lambda F, step: value, constant, locals())
 
 
 def linear(start: float, end: float, steps: int) -> Schedule:
-    """A straight line from `start` at step 0 to `end` at `steps`, which then holds."""
+    """A straight line from `start` to `end`, which then holds.
+
+    Args:
+        start: The value at step 0.
+        end: The value from step `steps` on.
+        steps: How long the change takes.
+
+    Example:
+        >>> rate = ms_optim.schedules.linear(start=1, end=0, steps=100)
+        >>> print(rate([0, 25, 100, 200]).round(3))
+        [1.   0.75 0.   0.  ]
+    """
     start, end, steps = number("start", start), number("end", end), count("steps", steps, 1)
     return Named(lambda F, step: ramp(F, step, steps, start, end), linear, locals())
 
 
 def polynomial(start: float, end: float, steps: int, power: float = 1.0) -> Schedule:
-    """`end + (start - end) * (1 - step / steps) ** power`, and `end` from `steps` on."""
+    """A power curve from `start` to `end`, which then holds.
+
+        value = end + (start - end) * (1 - step / steps) ** power
+
+    Args:
+        start: The value at step 0.
+        end: The value from step `steps` on.
+        steps: How long the change takes.
+        power: Above 0; 1 gives a straight line.
+
+    Example:
+        >>> rate = ms_optim.schedules.polynomial(start=1, end=0, steps=100, power=2)
+        >>> print(rate([0, 50, 100]).round(3))
+        [1.   0.25 0.  ]
+    """
     start, end, steps = number("start", start), number("end", end), count("steps", steps, 1)
     if number("power", power) <= 0:
         raise ValueError(f"power must be above 0, got {power!r}")
@@ -44,7 +78,9 @@ def exponential(
     burnin: float | None = None,
     floor: float = 0.0,
 ) -> Schedule:
-    """`start * factor ** ((step - burnin_steps) / decay_steps)`.
+    """Exponential decay, smooth or in stairs.
+
+        value = start * factor ** ((step - burnin_steps) / decay_steps)
 
     Args:
         start: The value when the decay begins.
@@ -54,6 +90,11 @@ def exponential(
         burnin_steps: The steps before the decay begins.
         burnin: The value during those; `start` by default.
         floor: The least value, during the burn-in too.
+
+    Example:
+        >>> rate = ms_optim.schedules.exponential(1, decay_steps=100, factor=0.5, staircase=True)
+        >>> print(rate([0, 99, 100, 200]).round(3))
+        [1.   1.   0.5  0.25]
     """
     start, factor = number("start", start, 0), number("factor", factor, 0)
     decay_steps = count("decay_steps", decay_steps, 1)
@@ -78,6 +119,11 @@ def piecewise(boundaries: Sequence[int], values: Sequence[float], warmup: bool =
         boundaries: Increasing steps.
         values: One more than there are boundaries. The last one holds for ever.
         warmup: Move in a straight line from the first value to the second.
+
+    Example:
+        >>> rate = ms_optim.schedules.piecewise([100, 200], [1, 0.1, 0.01])
+        >>> print(rate([99, 100, 200]).round(3))
+        [1.   0.1  0.01]
     """
     values = [number(f"values[{i}]", value) for i, value in enumerate(listed("values", values))]
     boundaries = boundaries_between("values", len(values), boundaries)

@@ -40,6 +40,11 @@ def cosine_restarts(
         end: What each cycle falls towards.
         growth: How much longer each cycle is than the one before. Restarts are on whole steps.
         cycle_decay: What each restart multiplies the height above `end` by.
+
+    Example:
+        >>> rate = ms_optim.schedules.cosine_restarts(peak=1, period=100, cycle_decay=0.5)
+        >>> print(rate([0, 50, 100, 150]).round(3))
+        [1.   0.5  0.5  0.25]
     """
     peak, end, period = number("peak", peak), number("end", end), count("period", period, 1)
     growth, cycle_decay = number("growth", growth, 1), number("cycle_decay", cycle_decay, 0, 1)
@@ -71,6 +76,11 @@ def cyclic(
         fall_steps: The length of the way down; `rise_steps` by default.
         cycle_decay: What each cycle multiplies the height by. The paper's "triangular2" is 0.5.
         step_decay: What each step multiplies the height by, as in the paper's "exp_range".
+
+    Example:
+        >>> rate = ms_optim.schedules.cyclic(start=0, peak=1, rise_steps=10)
+        >>> print(rate([0, 10, 15, 20, 30]).round(3))
+        [0.  1.  0.5 0.  1. ]
     """
     start, peak = number("start", start), number("peak", peak)
     rise_steps = count("rise_steps", rise_steps, 1)

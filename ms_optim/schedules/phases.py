@@ -29,6 +29,11 @@ def warmup_cosine(
         start: The value at step 0.
         end: The last value.
         hold_steps: How long the peak lasts.
+
+    Example:
+        >>> rate = ms_optim.schedules.warmup_cosine(peak=1, warmup_steps=10, total_steps=110)
+        >>> print(rate([0, 5, 10, 60, 110]).round(3))
+        [0.  0.5 1.  0.5 0. ]
     """
     peak, start, end = number("peak", peak), number("start", start), number("end", end)
     warmup_steps, hold_steps = count("warmup_steps", warmup_steps), count("hold_steps", hold_steps)
@@ -68,6 +73,11 @@ def warmup_stable_decay(
         start: The value at step 0.
         end: The last value.
         shape: Of the fall: `"linear"`, `"cosine"`, or `"sqrt"` for `1 - sqrt(x)`.
+
+    Example:
+        >>> rate = ms_optim.schedules.warmup_stable_decay(1, 10, total_steps=100, decay_steps=20)
+        >>> print(rate([5, 10, 80, 90, 100]).round(3))
+        [0.5 1.  1.  0.5 0. ]
     """
     peak, start, end = number("peak", peak), number("start", start), number("end", end)
     warmup_steps = count("warmup_steps", warmup_steps)
@@ -89,10 +99,22 @@ def warmup_stable_decay(
 def inverse_sqrt(
     peak: float, warmup_steps: int, start: float = 0.0, timescale: float | None = None
 ) -> Schedule:
-    """A straight line up to `peak`, then `peak / sqrt(1 + (step - warmup_steps) / timescale)`.
+    """A straight line up to `peak`, then a fall as the inverse square root of the step.
 
-    With the default `timescale`, which is `warmup_steps`, that is `peak * sqrt(warmup_steps /
-    step)`: Vaswani et al., "Attention is all you need" (2017). The line begins at `start`.
+        value = peak / sqrt(1 + (step - warmup_steps) / timescale)
+
+    Vaswani et al., "Attention is all you need" (2017).
+
+    Args:
+        peak: The value at step `warmup_steps`.
+        warmup_steps: 0 starts at the peak, and needs a `timescale`.
+        start: The value at step 0.
+        timescale: `warmup_steps` by default, which gives the paper's schedule.
+
+    Example:
+        >>> rate = ms_optim.schedules.inverse_sqrt(peak=1, warmup_steps=100)
+        >>> print(rate([50, 100, 400]).round(3))
+        [0.5 1.  0.5]
     """
     peak, start = number("peak", peak), number("start", start)
     warmup_steps = count("warmup_steps", warmup_steps)
@@ -129,6 +151,11 @@ def one_cycle(
         end: `start / 1e4` by default.
         shape: Of each phase: `"cosine"`, `"linear"` or `"sqrt"`.
         three_phase: Return to `start` as fast as the value rose, and only then go to `end`.
+
+    Example:
+        >>> rate = ms_optim.schedules.one_cycle(peak=1, total_steps=100)
+        >>> print(rate([0, 29, 99]).round(3))
+        [0.04 1.   0.  ]
     """
     peak, total_steps = number("peak", peak), count("total_steps", total_steps, 1)
     start = peak / 25 if start is None else number("start", start)

@@ -25,17 +25,30 @@ class ReduceOnPlateau(ms.train.Callback):
     It multiplies the rate of every group, scheduled or not, and recompiles nothing. It counts as
     torch's `ReduceLROnPlateau` does. In a loop of your own, call `step(value)` once an epoch.
 
+    MindSpore's class of that name acts one epoch sooner, judges the loss by the epoch's last batch,
+    and starts afresh with each `train` call. To resume this one's counters, save with
+    `append_dict=plateau.state_dict()`, and give the loaded checkpoint to `load_state_dict`.
+
     Args:
         monitor: `"loss"` for the epoch's mean training loss or, under `Model.fit`, `"eval_loss"`
-            or the name of a metric. With several processes, it is averaged over them.
+            or the name of a metric. With several processes, it is averaged over them, so each needs
+            the callback. An epoch without an evaluation is not counted, with a warning.
         mode: `"min"` or `"max"`: which is better. It must be given for a metric.
         factor: What the rate is multiplied by.
         patience: How many epochs without a gain are tolerated; the next one lowers the rate.
         threshold: The least gain that counts.
         threshold_mode: `"rel"` if that is a share of the best value, `"abs"` if a difference.
         cooldown: The epochs after a reduction that are not counted.
-        min_lr: The rate that no reduction takes a group below.
+        min_lr: The rate that no reduction takes a group below. A reduction that is due while a
+            schedule is at or below it waits.
         optimizer: By default, the one that the `Model` trains with.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> opt = ms_optim.SGD([w], learning_rate=1.0)
+        >>> plateau = ms_optim.schedules.ReduceOnPlateau(factor=0.5, patience=0, optimizer=opt)
+        >>> [plateau.step(loss) for loss in (0.9, 0.7, 0.8)], float(opt.learning_rate)
+        ([False, False, True], 0.5)
     """
 
     def __init__(

@@ -37,12 +37,23 @@ def is_numeric(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Range:
-    """A number within bounds or, unless `fixed`, anything that gives one for each step.
+    """The check of a number within bounds or, unless `fixed`, of a list or a schedule.
+
+    Use it in an annotation: `Annotated[Scheduled, Range(0, 2)]`.
 
     Args:
-        low, high: The bounds.
-        includes_low, includes_high: Whether each bound is itself allowed.
+        low: The lower bound.
+        high: The upper bound.
+        includes_low: Whether `low` is itself allowed.
+        includes_high: Whether `high` is itself allowed.
         fixed: Refuse lists and schedules.
+
+    Example:
+        >>> try:
+        ...     ms_optim.arguments.Range(0, 2)("alpha", 3)
+        ... except ValueError as error:
+        ...     print(error)
+        alpha must be in [0, 2), got 3
     """
 
     low: float = -math.inf

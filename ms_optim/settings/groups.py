@@ -88,7 +88,10 @@ def as_dicts(params: object) -> tuple[list[Settings], list[Parameter]]:
     if not any(isinstance(each, Mapping) for each in listed):
         groups, orders = [_as_dict({"params": _parameters("params", listed)}, 0)], []
     elif not all(isinstance(each, Mapping) for each in listed):
-        raise TypeError("params must be all parameters or all groups, got a mix of both")
+        raise TypeError(
+            "params must be all parameters or all groups, got a mix of both; "
+            "put the loose ones in a group, {'params': [...]}"
+        )
     else:
         groups = [
             _as_dict(each, number)
@@ -131,7 +134,9 @@ def read_group(entry: object, number: int, declaration: Declaration, defaults: S
     own = {name: value for name, value in given.items() if name not in _STRUCTURE}
     if "learning_rate" in own:
         if "lr" in own:
-            raise ValueError(f"{where} has both 'lr' and 'learning_rate'; they are one setting")
+            raise ValueError(
+                f"{where} has both 'lr' and 'learning_rate'; they are one setting, so keep one"
+            )
         own["lr"] = own.pop("learning_rate")
     other = given.get("rule")
     if other is not None and declaration_of(f"{where}: 'rule'", other) != declaration:
@@ -174,7 +179,9 @@ def refuse_repeats(parameters: Sequence[Parameter]) -> None:
         if parameter.name not in seen:
             seen[parameter.name] = parameter
         elif seen[parameter.name] is parameter:
-            raise RepeatedError(f"parameter {parameter.name!r} is listed twice")
+            raise RepeatedError(
+                f"parameter {parameter.name!r} is listed twice; keep it in one place"
+            )
         else:
             raise RepeatedError(
                 f"two parameters are named {parameter.name!r}; state is kept by name, "
@@ -216,7 +223,8 @@ def _parameters(name: str, listed: list[Parameter]) -> list[Parameter]:
             )
         if parameter.dtype in _WHOLE_NUMBERS:
             warnings.warn(
-                f"parameter {parameter.name!r} is {parameter.dtype}, so no step will change it",
+                f"parameter {parameter.name!r} is {parameter.dtype}, so no step will change it; "
+                "leave it out of params",
                 stacklevel=2,
             )
         elif parameter.dtype not in FLOAT_DTYPES:

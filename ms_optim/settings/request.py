@@ -136,7 +136,9 @@ def first_of(value: float | Schedule | Cell) -> float:
 def first_of_state(state: State, settings: Settings) -> float:
     value = settings[state.init] if isinstance(state.init, str) else state.init
     if isinstance(value, nn.Cell):
-        raise TypeError(f"{state.init} sets the first value of state, so it cannot be a Cell")
+        raise TypeError(
+            f"{state.init} sets the first value of state, so it cannot be a Cell; pass a number"
+        )
     return value(0) if isinstance(value, Schedule) else value
 
 
@@ -223,5 +225,6 @@ def _refuse_unsafe_compression(variant: Variant, state_dtype: str) -> None:
         if state.compress == "unsafe" and state_dtype != "float32":
             raise ValueError(
                 f"{variant.title} cannot take state_dtype={state_dtype!r}: "
-                f"its state {state.name!r} is not safe to round"
+                f"its state {state.name!r} is not safe to round; "
+                "leave state_dtype at 'float32'"
             )

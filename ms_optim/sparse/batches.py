@@ -51,7 +51,7 @@ def check_gradients(shape: tuple[int, ...], ids: np.ndarray, width: int) -> None
             f"got {shape}"
         )
     if ids.size > MOST_IDS:
-        raise ValueError(f"an update takes at most {MOST_IDS} ids, got {ids.size}")
+        raise ValueError(f"an update takes at most {MOST_IDS} ids, got {ids.size}; split it")
 
 
 def gradient_array(gradients: object) -> np.ndarray:

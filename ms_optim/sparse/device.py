@@ -26,6 +26,13 @@ class DeviceTable(Table):
         optimizer: The class whose rule updates a row, such as `ms_optim.Adagrad`.
         backend: `"fused"`, `"primitive"` or `"auto"`.
         **settings: The class's arguments. A schedule counts calls of `update`.
+
+    Example:
+        >>> weights = np.ones((3, 2), np.float32)
+        >>> table = ms_optim.sparse.DeviceTable(weights, ms_optim.SGD, learning_rate=0.5)
+        >>> table.update([2], ms.Tensor([[1.0, 2.0]]))
+        >>> print(table.gather([2]).asnumpy().tolist())
+        [[0.5, 0.0]]
     """
 
     def __init__(

@@ -103,7 +103,10 @@ class DeviceMailbox(Mailbox):
         self._reclaim()
         most = sum(each.count for each in self._posted)
         if most > MOST_IDS // 2:
-            raise ValueError(f"an update on a GPU takes at most {MOST_IDS // 2} ids, got {most}")
+            raise ValueError(
+                f"an update on a GPU takes at most {MOST_IDS // 2} ids, got {most}; "
+                "use smaller batches"
+            )
         grouping.clear(most, stream)
         places = self._slots.address, window.address, self._fault.address
         arguments = [*grouping.groups, *places, *addresses, self._collections]

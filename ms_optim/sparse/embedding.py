@@ -56,7 +56,17 @@ def table_of(embedding: Lookups) -> ms.Parameter:
 
 
 def split(params: Iterable[ms.Parameter]) -> tuple[list[ms.Parameter], list[ms.Parameter]]:
-    """Those of `net.trainable_params()` that stand for sparse embeddings, and the others."""
+    """Separate the Parameters that stand for sparse embeddings from the others.
+
+    Args:
+        params: Usually `net.trainable_params()`.
+
+    Example:
+        >>> net = nn.SequentialCell(ms_optim.sparse.Embedding(10, 4), nn.Dense(4, 1))
+        >>> tables, others = ms_optim.sparse.split(net.trainable_params())
+        >>> [each.name for each in tables], [each.name for each in others]
+        (['0.handle'], ['1.weight', '1.bias'])
+    """
     listed = list(params)
     return (
         [each for each in listed if embedding_of(each) is not None],
@@ -78,7 +88,10 @@ class Post(EagerCell):
 
     def construct(self, ids: ms.Tensor, gradients: ms.Tensor, handle: ms.Tensor) -> ms.Tensor:
         if not ops.isconstant(ids.shape):
-            raise ValueError("a sparse embedding cannot be trained in a graph of dynamic shapes")
+            raise ValueError(
+                "a sparse embedding cannot be trained in a graph of dynamic shapes; "
+                "pad the ids to one shape"
+            )
         if ids.size == 0:  # The op cannot take empty tensors.
             return ops.zeros_like(handle)
         wide = gradients if gradients.dtype == ms.float32 else ops.cast(gradients, ms.float32)
@@ -239,13 +252,21 @@ class Embedding(Lookups):
     """A float32 table on the device. `embedding(ids)` has the shape `ids.shape + (width,)`.
 
     Train it with `ms_optim.LazyAdam` or `ms_optim.sparse.lazy(...)`. The weights are the
-    Parameter `embedding_table`, as in `mindspore.nn.Embedding`.
+    Parameter `embedding_table`, as in `mindspore.nn.Embedding`. It takes no `use_one_hot`.
+
+    One gradient holds up to 1,023 lookups into a table, each of any size. In a graph, that size
+    cannot be dynamic.
 
     Args:
         vocab_size: The number of rows.
         embedding_size: Their width.
         embedding_table: An initializer, its name, a number, or the weights to copy.
         padding_idx: A row that starts as zeros and is never updated.
+
+    Example:
+        >>> layer = ms_optim.sparse.Embedding(1000, 8)
+        >>> layer(ms.Tensor([[3, 7, 3]])).shape
+        (1, 3, 8)
     """
 
     def __init__(
@@ -328,6 +349,13 @@ class HostEmbedding(Lookups):
     Args:
         table: It may be shared between processes, and updated asynchronously.
         padding_idx: A row that is never updated.
+
+    Example:
+        >>> weights = np.ones((3, 2), np.float32)
+        >>> table = ms_optim.sparse.HostTable(weights, ms_optim.SGD, learning_rate=0.5)
+        >>> layer = ms_optim.sparse.HostEmbedding(table)
+        >>> print(layer(ms.Tensor([2])).asnumpy())
+        [[1. 1.]]
     """
 
     def __init__(self, table: HostTable, *, padding_idx: int | None = None) -> None:

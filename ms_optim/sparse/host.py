@@ -24,6 +24,15 @@ class HostTable(Table):
 
     Gather rows, compute their gradients anywhere, and hand those to `update`.
 
+    With `shared=True`, pass the table as an argument of a `multiprocessing.Process`, spawned or
+    forked. Two updates of one row, or of `step`, can then overwrite each other. The memory has no
+    name and ends with its last process, even one that is killed.
+
+    With `staleness=k`, `gather` may miss `k` updates; bad ids still raise at the call. Pending
+    updates are applied first by `flush()`, `weights`, `state`, `step`, `read_rows`, `state_dict()`,
+    saving a checkpoint, and a normal exit. Each process flushes only its own updates, so let all
+    flush before one of them evaluates or saves.
+
     Args:
         weights: A float32 array of shape (rows, width), which may be a `numpy.memmap`. It is
             updated in place, unless `shared` copies it.
@@ -34,6 +43,13 @@ class HostTable(Table):
             Above 0, a thread applies them.
         backend: `"fused"`, `"primitive"` (NumPy here) or `"auto"`.
         **settings: The class's arguments. A schedule counts calls of `update`.
+
+    Example:
+        >>> weights = np.ones((3, 2), np.float32)
+        >>> table = ms_optim.sparse.HostTable(weights, ms_optim.SGD, learning_rate=0.5)
+        >>> table.update([0, 0], [[1, 0], [1, 1]])
+        >>> print(table.gather([0, 1]).tolist())
+        [[0.0, 0.5], [1.0, 1.0]]
     """
 
     def __init__(

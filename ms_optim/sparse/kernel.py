@@ -77,7 +77,7 @@ class HostKernel:
         if status == _OUT_OF_RANGE:
             raise out_of_range(ids, table[0])
         if status == _OUT_OF_MEMORY:
-            raise MemoryError(f"no memory is left to group {ids.size} ids")
+            raise MemoryError(f"no memory is left to group {ids.size} ids; use smaller batches")
 
 
 class DeviceKernel:

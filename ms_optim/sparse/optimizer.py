@@ -40,7 +40,8 @@ def _refuse_what_rows_cannot_do(embedding: Lookups, request: Request) -> None:
     options = request.options
     if "gradients" in request.hooks:
         raise ValueError(
-            f"the stock hooks on gradients would see only a ticket for {embedding.handle.name!r}"
+            f"the stock hooks on gradients cannot see the gradient rows of "
+            f"{embedding.handle.name!r}; give it an optimizer that overrides no hook"
         )
     for name, allowed in _NOT_FOR_TABLES.items():
         if options[name] != allowed:
@@ -74,7 +75,10 @@ class RowUpdates(Optimizer):
         for table in map(table_of, self._owners()):
             if uses[id(table)] > 1 and all(table is not each for each in self.parameters):
                 if isinstance(table, Window):
-                    raise ValueError(f"{table.name!r} lies on the host, so no layer can share it")
+                    raise ValueError(
+                        f"{table.name!r} lies on the host, so no layer can share it; "
+                        "use sparse.Embedding for tied weights"
+                    )
                 table.requires_grad = True
                 self.add_param_group({"params": [table]})
 
@@ -140,8 +144,18 @@ class RowUpdates(Optimizer):
 def lazy(optimizer: type[_Class]) -> type[_Class]:
     """The subclass of an optimizer class that also takes sparse embeddings.
 
-    `lazy(ms_optim.Adagrad)(net.trainable_params(), learning_rate=0.1)` updates the rows that a
-    step looked up, each as if it were a parameter of its own, and all else as `Adagrad` does.
+    It updates the rows that a step looked up, each as if it were a parameter of its own. Other
+    parameters are updated as by the class itself.
+
+    Args:
+        optimizer: One of this library's classes, or one from `from_rule`.
+
+    Example:
+        >>> layer = ms_optim.sparse.Embedding(4, 1, embedding_table="ones")
+        >>> opt = ms_optim.sparse.lazy(ms_optim.SGD)(layer.trainable_params(), learning_rate=0.25)
+        >>> updated = opt(ms.grad(layer, None, opt.parameters)(ms.Tensor([0, 2, 2])))
+        >>> print(layer.embedding_table.asnumpy().ravel())
+        [0.75 1.   0.5  1.  ]
     """
     declaration_of("optimizer", optimizer)
     return _lazy(cast(Hashable, optimizer))

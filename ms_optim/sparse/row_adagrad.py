@@ -11,8 +11,8 @@ class RowAdagrad(RowUpdates):
 
     With `g_k` the gradients that one update has for a row:
 
-        accum = accum + sum over k of mean(g_k ** 2)
-        w = w - lr * (sum over k of g_k) / (sqrt(accum) + eps)
+        accum = accum + sum(mean(g_k ** 2))  # the sums run over k
+        w = w - lr * sum(g_k) / (sqrt(accum) + eps)
 
     So each repeat of an id adds its own square; every other rule sums the repeats first.
 
@@ -20,9 +20,16 @@ class RowAdagrad(RowUpdates):
 
     Args:
         params: Sparse embeddings' trainable Parameters, or groups of them.
-        learning_rate: A number, a list or a schedule.
+        learning_rate: The learning rate, `lr`.
         eps: Added to the root of `opt.accum`.
-        **options: See `ms_optim.Optimizer`.
+        **options: The keywords of `ms_optim.Optimizer`.
+
+    Example:
+        >>> layer = ms_optim.sparse.Embedding(4, 1, embedding_table="ones")
+        >>> opt = ms_optim.sparse.RowAdagrad(layer.trainable_params(), learning_rate=0.1)
+        >>> updated = opt(ms.grad(layer, None, opt.parameters)(ms.Tensor([0, 2])))
+        >>> print(layer.embedding_table.asnumpy().ravel().round(2))
+        [0.9 1.  0.9 1. ]
     """
 
     def __init__(

@@ -30,7 +30,10 @@ def weight_array(weights: object) -> np.ndarray:
 def _checked_settings(optimizer: type, given: Settings, table: StandIn) -> Settings:
     declaration = declaration_of("optimizer", optimizer)
     if options := sorted(OPTIONS.keys() & given.keys()):
-        raise TypeError(f"a table takes its rule's settings, but not the option {options[0]!r}")
+        raise TypeError(
+            f"a table takes its rule's settings, but not the option {options[0]!r}; "
+            "leave it out, or use a sparse embedding and pass it to the optimizer"
+        )
     settings = {**defaults_of(optimizer), **given}
     for name, value in settings.items():
         if isinstance(value, ms.nn.Cell):
@@ -118,7 +121,10 @@ def _fitting(
     given: Mapping[str, object], shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, np.ndarray]:
     if set(given) != set(shapes):
-        raise StateError(f"this table holds {sorted(shapes)}, got {sorted(given)}")
+        raise StateError(
+            f"this table holds {sorted(shapes)}, got {sorted(given)}; "
+            "load the state of a table with the same optimizer class"
+        )
     arrays = {name: to_numpy(given[name]) for name in shapes}
     for name, array in arrays.items():
         if array.shape != shapes[name] or array.dtype.kind not in "fiu":

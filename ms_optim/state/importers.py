@@ -82,7 +82,7 @@ def _checked_renames(rename: object, target: Target) -> dict[str, str]:
             listing("rename maps saved names to today's, but no parameter is named", unknown)
         )
     if len(set(names.values())) < len(names):
-        raise StateError(f"rename gives one parameter the state of two: {rename!r}")
+        raise StateError(f"rename gives one parameter the state of two: {rename!r}; keep one")
     return names
 
 
@@ -96,7 +96,8 @@ def _in_own_namespace(state: Mapping[str, object], target: Target) -> Saved:
     present = [name for name, key in target.listed.items() if key == "global_step"]
     best = [path for path in best if f"{path}global_step" in present] or best
     if len(best) > 1:
-        raise StateError(listing("the state of these parameters is saved under each of", best))
+        found = listing("the state of these parameters is saved under each of", best)
+        raise StateError(f"{found}; pass only the keys of one")
     if best and best[0]:
         inside = {key: key.removeprefix(best[0]) for key in state if key.startswith(best[0])}
         saved = Saved.of({key: state[key] for key in (*inside, *own)})

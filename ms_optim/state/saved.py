@@ -137,10 +137,15 @@ def listing(start: str, keys: Iterable[object]) -> str:
     return f"{start} {', '.join(map(repr, listed[:_SHOWN]))}{more}" if listed else ""
 
 
-def require_match(missing: list[str], unexpected: list[str], receiver: str) -> None:
+def require_match(
+    missing: list[str],
+    unexpected: list[str],
+    receiver: str,
+    advice: str = "pass strict=False to load the rest",
+) -> None:
     complaints = [
         listing("the saved state lacks", missing),
         listing(f"{receiver} has no place for", unexpected),
     ]
     if any(complaints):
-        raise StateError("; ".join(filter(None, complaints)))
+        raise StateError("; ".join(filter(None, [*complaints, advice])))

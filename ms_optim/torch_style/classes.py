@@ -18,7 +18,14 @@ _BETAS = {"betas": ("beta1", "beta2")}
 
 
 class SGD(TorchStyle, sgd.SGD, stock.SGD):
-    """`torch.optim.SGD`; see `ms_optim.SGD`."""
+    """`ms_optim.SGD` with the arguments, defaults and results of `torch.optim.SGD`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> updated = ms_optim.torch_style.SGD([w], lr=0.1, momentum=0.9).step([2 * w])
+        >>> print(w.asnumpy().round(2))
+        [ 0.8 -1.6]
+    """
 
     def __init__(
         self,
@@ -38,7 +45,14 @@ class SGD(TorchStyle, sgd.SGD, stock.SGD):
 
 
 class Adam(TorchStyle, adam.Adam, stock.Adam):
-    """`torch.optim.Adam`; see `ms_optim.Adam`."""
+    """`ms_optim.Adam` with the arguments, defaults and results of `torch.optim.Adam`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> updated = ms_optim.torch_style.Adam([w], lr=0.1).step([2 * w])
+        >>> print(w.asnumpy().round(2))
+        [ 0.9 -1.9]
+    """
 
     def __init__(
         self,
@@ -61,7 +75,14 @@ class Adam(TorchStyle, adam.Adam, stock.Adam):
 
 
 class AdamW(TorchStyle, adam.AdamW, stock.AdamW):
-    """`torch.optim.AdamW`; see `ms_optim.AdamW`."""
+    """`ms_optim.AdamW` with the arguments, defaults and results of `torch.optim.AdamW`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> updated = ms_optim.torch_style.AdamW([w], lr=0.1).step([2 * w])
+        >>> print(w.asnumpy().round(2))
+        [ 0.9 -1.9]
+    """
 
     def __init__(
         self,
@@ -82,11 +103,25 @@ class AdamW(TorchStyle, adam.AdamW, stock.AdamW):
 
 
 class FusedAdamW(AdamW):
-    """`AdamW`, under the name that `mindspore.mint.optim` has for a fused one."""
+    """`torch_style.AdamW`, under the name that `mindspore.mint.optim` has for a fused one.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> updated = ms_optim.torch_style.FusedAdamW([w], lr=0.1).step([2 * w])
+        >>> print(w.asnumpy().round(2))
+        [ 0.9 -1.9]
+    """
 
 
 class Adamax(TorchStyle, adam_family.AdaMax, stock.Adamax):
-    """`torch.optim.Adamax`; see `ms_optim.AdaMax`."""
+    """`ms_optim.AdaMax` with the arguments, defaults and results of `torch.optim.Adamax`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> updated = ms_optim.torch_style.Adamax([w], lr=0.1).step([2 * w])
+        >>> print(w.asnumpy().round(2))
+        [ 0.9 -1.9]
+    """
 
     def __init__(
         self,
@@ -107,7 +142,14 @@ class Adamax(TorchStyle, adam_family.AdaMax, stock.Adamax):
 
 
 class NAdam(TorchStyle, adam_family.NAdam, stock.NAdam):
-    """`torch.optim.NAdam`; see `ms_optim.NAdam`."""
+    """`ms_optim.NAdam` with the arguments, defaults and results of `torch.optim.NAdam`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> updated = ms_optim.torch_style.NAdam([w], lr=0.1).step([2 * w])
+        >>> print(w.asnumpy().round(2))
+        [ 0.89 -1.89]
+    """
 
     def __init__(
         self,
@@ -128,7 +170,14 @@ class NAdam(TorchStyle, adam_family.NAdam, stock.NAdam):
 
 
 class RAdam(TorchStyle, adam_family.RAdam, stock.RAdam):
-    """`torch.optim.RAdam`; see `ms_optim.RAdam`."""
+    """`ms_optim.RAdam` with the arguments, defaults and results of `torch.optim.RAdam`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> updated = ms_optim.torch_style.RAdam([w], lr=0.1).step([2 * w])
+        >>> print(w.asnumpy().round(2))
+        [ 0.8 -1.6]
+    """
 
     def __init__(
         self,
@@ -148,7 +197,14 @@ class RAdam(TorchStyle, adam_family.RAdam, stock.RAdam):
 
 
 class ASGD(TorchStyle, sgd.ASGD, stock.ASGD):
-    """`torch.optim.ASGD`; see `ms_optim.ASGD`."""
+    """`ms_optim.ASGD` with the arguments, defaults and results of `torch.optim.ASGD`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> updated = ms_optim.torch_style.ASGD([w], lr=0.1).step([2 * w])
+        >>> print(w.asnumpy().round(2))
+        [ 0.8 -1.6]
+    """
 
     def __init__(
         self,
@@ -167,7 +223,14 @@ class ASGD(TorchStyle, sgd.ASGD, stock.ASGD):
 
 
 class Adagrad(TorchStyle, adagrad.Adagrad, stock.Adagrad):
-    """`torch.optim.Adagrad`; see `ms_optim.Adagrad`."""
+    """`ms_optim.Adagrad` with the arguments, defaults and results of `torch.optim.Adagrad`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> updated = ms_optim.torch_style.Adagrad([w], lr=0.1).step([2 * w])
+        >>> print(w.asnumpy().round(2))
+        [ 0.9 -1.9]
+    """
 
     def __init__(
         self,
@@ -188,7 +251,14 @@ class Adagrad(TorchStyle, adagrad.Adagrad, stock.Adagrad):
 
 
 class Adadelta(TorchStyle, adagrad.Adadelta, stock.Adadelta):
-    """`torch.optim.Adadelta`; see `ms_optim.Adadelta`."""
+    """`ms_optim.Adadelta` with the arguments, defaults and results of `torch.optim.Adadelta`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> updated = ms_optim.torch_style.Adadelta([w], eps=1e-2).step([2 * w])
+        >>> print(w.asnumpy().round(2))
+        [ 0.69 -1.68]
+    """
 
     def __init__(
         self,
@@ -208,7 +278,14 @@ class Adadelta(TorchStyle, adagrad.Adadelta, stock.Adadelta):
 
 
 class RMSprop(TorchStyle, rmsprop.RMSProp, stock.RMSprop):
-    """`torch.optim.RMSprop`; see `ms_optim.RMSProp`."""
+    """`ms_optim.RMSProp` with the arguments, defaults and results of `torch.optim.RMSprop`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> updated = ms_optim.torch_style.RMSprop([w], lr=0.01).step([2 * w])
+        >>> print(w.asnumpy().round(2))
+        [ 0.9 -1.9]
+    """
 
     def __init__(
         self,
@@ -231,7 +308,14 @@ class RMSprop(TorchStyle, rmsprop.RMSProp, stock.RMSprop):
 
 
 class Rprop(TorchStyle, sign.Rprop, stock.Rprop):
-    """`torch.optim.Rprop`; see `ms_optim.Rprop`."""
+    """`ms_optim.Rprop` with the arguments, defaults and results of `torch.optim.Rprop`.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> updated = ms_optim.torch_style.Rprop([w], lr=0.1).step([2 * w])
+        >>> print(w.asnumpy().round(2))
+        [ 0.9 -1.9]
+    """
 
     def __init__(
         self,

@@ -38,7 +38,8 @@ class _Saving:
         holders = dict(_holders(self, "scheduler."))
         own = [key for key in state_dict if key.startswith("scheduler.")]
         missing = [key for key in holders if key not in state_dict]
-        require_match(missing, [key for key in own if key not in holders], type(self).__name__)
+        surplus = [key for key in own if key not in holders]
+        require_match(missing, surplus, type(self).__name__, "build it as the saved run did")
         for at, value in [(at, float(state_dict[key])) for key, at in holders.items()]:
             if isinstance(at, tuple):
                 at[0][at[1]] = value
@@ -58,11 +59,32 @@ def _of_whole_epoch(factor: Factor) -> Factor:
 
 
 class LRScheduler(_Saving, stock.LRScheduler):
-    """The base for a scheduler of your own, which defines `get_lr()`."""
+    """The base for a scheduler of your own, which defines `get_lr()`.
+
+    Example:
+        >>> from ms_optim.torch_style import SGD, lr_scheduler
+        >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
+        >>> class Halved(lr_scheduler.LRScheduler):
+        ...     def get_lr(self):
+        ...         return [rate / 2 for rate in self.base_lrs]
+        >>> scheduler = Halved(opt)
+        >>> _ = scheduler.step()
+        >>> round(float(opt.param_groups[0]["lr"]), 3)
+        0.5
+    """
 
 
 class LambdaLR(_Saving, stock.LambdaLR):
-    """The first rate times `lr_lambda(epoch)`: any function of an int, or one for each group."""
+    """The first rate times `lr_lambda(epoch)`: any function of an int, or one for each group.
+
+    Example:
+        >>> from ms_optim.torch_style import SGD, lr_scheduler
+        >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
+        >>> scheduler = lr_scheduler.LambdaLR(opt, lambda epoch: [1, 0.5][epoch])
+        >>> _ = scheduler.step()
+        >>> round(float(opt.param_groups[0]["lr"]), 3)
+        0.5
+    """
 
     def __init__(
         self, optimizer: object, lr_lambda: Factor | Sequence[Factor], last_epoch: int = -1
@@ -71,7 +93,16 @@ class LambdaLR(_Saving, stock.LambdaLR):
 
 
 class MultiplicativeLR(_Saving, stock.MultiplicativeLR):
-    """The last rate times `lr_lambda(epoch)`: any function of an int, or one for each group."""
+    """The last rate times `lr_lambda(epoch)`: any function of an int, or one for each group.
+
+    Example:
+        >>> from ms_optim.torch_style import SGD, lr_scheduler
+        >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
+        >>> scheduler = lr_scheduler.MultiplicativeLR(opt, lambda epoch: 0.5)
+        >>> _ = scheduler.step()
+        >>> round(float(opt.param_groups[0]["lr"]), 3)
+        0.5
+    """
 
     def __init__(
         self, optimizer: object, lr_lambda: Factor | Sequence[Factor], last_epoch: int = -1
@@ -80,7 +111,16 @@ class MultiplicativeLR(_Saving, stock.MultiplicativeLR):
 
 
 class MultiStepLR(_Saving, stock.MultiStepLR):
-    """Multiplies the rate by `gamma` at each of `milestones`."""
+    """Multiplies the rate by `gamma` at each of `milestones`.
+
+    Example:
+        >>> from ms_optim.torch_style import SGD, lr_scheduler
+        >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
+        >>> scheduler = lr_scheduler.MultiStepLR(opt, milestones=[1], gamma=0.5)
+        >>> _ = scheduler.step()
+        >>> round(float(opt.param_groups[0]["lr"]), 3)
+        0.5
+    """
 
     def _get_closed_form_lr(self) -> list[float]:
         """For `step(epoch)` and `SequentialLR`. The stock one reads a `step_size` that it lacks."""
@@ -89,7 +129,16 @@ class MultiStepLR(_Saving, stock.MultiStepLR):
 
 
 class CosineAnnealingWarmRestarts(_Saving, stock.CosineAnnealingWarmRestarts):
-    """Cosine decays of `T_0`, `T_0 * T_mult` and more epochs."""
+    """Cosine decays of `T_0`, `T_0 * T_mult` and more epochs.
+
+    Example:
+        >>> from ms_optim.torch_style import SGD, lr_scheduler
+        >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
+        >>> scheduler = lr_scheduler.CosineAnnealingWarmRestarts(opt, T_0=2)
+        >>> _ = scheduler.step()
+        >>> round(float(opt.param_groups[0]["lr"]), 3)
+        0.5
+    """
 
     def __init__(
         self, optimizer: object, T_0: int, T_mult: int = 1, eta_min: float = 0, last_epoch: int = -1
@@ -98,19 +147,123 @@ class CosineAnnealingWarmRestarts(_Saving, stock.CosineAnnealingWarmRestarts):
         self.log = math.log  # `step(epoch)` gives it a base, which the stock op does not take.
 
 
-def _saving(name: str) -> type:
-    base = getattr(stock, name)
-    return type(name, (_Saving, base), {"__module__": __name__, "__doc__": base.__doc__})
+class ConstantLR(_Saving, stock.ConstantLR):
+    """Multiplies the rate by `factor` for the first `total_iters` epochs.
+
+    Example:
+        >>> from ms_optim.torch_style import SGD, lr_scheduler
+        >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
+        >>> scheduler = lr_scheduler.ConstantLR(opt, factor=0.5, total_iters=2)
+        >>> _ = scheduler.step()
+        >>> round(float(opt.param_groups[0]["lr"]), 3)
+        0.5
+    """
 
 
-ConstantLR = _saving("ConstantLR")
-CosineAnnealingLR = _saving("CosineAnnealingLR")
-CyclicLR = _saving("CyclicLR")
-ExponentialLR = _saving("ExponentialLR")
-LinearLR = _saving("LinearLR")
-PolynomialLR = _saving("PolynomialLR")
-ReduceLROnPlateau = _saving("ReduceLROnPlateau")
-SequentialLR = _saving("SequentialLR")
-StepLR = _saving("StepLR")
+class CosineAnnealingLR(_Saving, stock.CosineAnnealingLR):
+    """Half a cosine down to `eta_min` in `T_max` epochs.
+
+    Example:
+        >>> from ms_optim.torch_style import SGD, lr_scheduler
+        >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
+        >>> scheduler = lr_scheduler.CosineAnnealingLR(opt, T_max=2)
+        >>> _ = scheduler.step()
+        >>> round(float(opt.param_groups[0]["lr"]), 3)
+        0.5
+    """
+
+
+class CyclicLR(_Saving, stock.CyclicLR):
+    """Triangles between `base_lr` and `max_lr`. It does not cycle the momentum.
+
+    Example:
+        >>> from ms_optim.torch_style import SGD, lr_scheduler
+        >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
+        >>> scheduler = lr_scheduler.CyclicLR(opt, base_lr=0.5, max_lr=1.0, step_size_up=2)
+        >>> _ = scheduler.step()
+        >>> round(float(opt.param_groups[0]["lr"]), 3)
+        0.75
+    """
+
+
+class ExponentialLR(_Saving, stock.ExponentialLR):
+    """Multiplies the rate by `gamma` in each epoch.
+
+    Example:
+        >>> from ms_optim.torch_style import SGD, lr_scheduler
+        >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
+        >>> scheduler = lr_scheduler.ExponentialLR(opt, gamma=0.5)
+        >>> _ = scheduler.step()
+        >>> round(float(opt.param_groups[0]["lr"]), 3)
+        0.5
+    """
+
+
+class LinearLR(_Saving, stock.LinearLR):
+    """Moves a factor on the rate from `start_factor` to `end_factor` in `total_iters` epochs.
+
+    Example:
+        >>> from ms_optim.torch_style import SGD, lr_scheduler
+        >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
+        >>> scheduler = lr_scheduler.LinearLR(opt, start_factor=0.5, total_iters=2)
+        >>> _ = scheduler.step()
+        >>> round(float(opt.param_groups[0]["lr"]), 3)
+        0.75
+    """
+
+
+class PolynomialLR(_Saving, stock.PolynomialLR):
+    """A power curve down to 0 in `total_iters` epochs.
+
+    Example:
+        >>> from ms_optim.torch_style import SGD, lr_scheduler
+        >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
+        >>> scheduler = lr_scheduler.PolynomialLR(opt, total_iters=2, power=2.0)
+        >>> _ = scheduler.step()
+        >>> round(float(opt.param_groups[0]["lr"]), 3)
+        0.25
+    """
+
+
+class ReduceLROnPlateau(_Saving, stock.ReduceLROnPlateau):
+    """Multiplies the rate by `factor` when the measure given to `step` stops improving.
+
+    Example:
+        >>> from ms_optim.torch_style import SGD, lr_scheduler
+        >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
+        >>> scheduler = lr_scheduler.ReduceLROnPlateau(opt, factor=0.5, patience=0)
+        >>> for loss in (0.7, 0.8):
+        ...     _ = scheduler.step(loss)
+        >>> round(float(opt.param_groups[0]["lr"]), 3)
+        0.5
+    """
+
+
+class SequentialLR(_Saving, stock.SequentialLR):
+    """One scheduler after another, changing at `milestones`.
+
+    Example:
+        >>> from ms_optim.torch_style import SGD, lr_scheduler
+        >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
+        >>> parts = [lr_scheduler.ConstantLR(opt, 0.1), lr_scheduler.ExponentialLR(opt, 0.5)]
+        >>> scheduler = lr_scheduler.SequentialLR(opt, parts, milestones=[1])
+        >>> _ = scheduler.step()
+        >>> round(float(opt.param_groups[0]["lr"]), 3)
+        1.0
+    """
+
+
+class StepLR(_Saving, stock.StepLR):
+    """Multiplies the rate by `gamma` once in `step_size` epochs.
+
+    Example:
+        >>> from ms_optim.torch_style import SGD, lr_scheduler
+        >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
+        >>> scheduler = lr_scheduler.StepLR(opt, step_size=1, gamma=0.5)
+        >>> _ = scheduler.step()
+        >>> round(float(opt.param_groups[0]["lr"]), 3)
+        0.5
+    """
+
 
 __all__ = list(stock.__all__)

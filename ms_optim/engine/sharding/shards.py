@@ -34,10 +34,21 @@ def save_shards(
     Each rank writes its own share, so nothing is gathered. The folder's earlier checkpoint stays
     until this one is complete. It works without `shard=True` too, and in a single process.
 
+    The folder holds `manifest.json`, which names the last complete save, and a subfolder such as
+    `shards-000002` with a file such as `rank-0-of-2.zip` for each rank. Rank 0's also holds the
+    counters and the weights. Compressed state is saved as float32, and loads exactly.
+
     Args:
         folder: One that all ranks see. It is made if need be.
         optimizer: An optimizer of this library.
         network: Its other Parameters, such as running statistics, are saved too, from rank 0.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> ms_optim.save_shards("run", ms_optim.Adam([w], shard=True))
+        >>> import os
+        >>> sorted(os.listdir("run"))
+        ['manifest.json', 'shards-000001']
     """
     weights, ranks = _weights(optimizer, network), ranks_of_job()
     optimizer._assembled.averaging.refuse("a checkpoint of the optimizer")
@@ -69,6 +80,20 @@ def load_shards(
 
     Returns:
         The names of what is missing, and of what is surplus.
+
+    Raises:
+        FileNotFoundError: If a shard is missing, or no save was completed. After a save that was
+            cut off, it warns and loads the one before.
+        ValueError: If a shard is truncated or fails its checksum.
+
+    Example:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> ms_optim.save_shards("run", ms_optim.Adam([w]))
+        >>> blank = ms.Parameter([0.0, 0.0], "w")
+        >>> ms_optim.load_shards("run", ms_optim.Adam([blank]))
+        ([], [])
+        >>> print(blank.asnumpy())
+        [ 1. -2.]
     """
     weights, strict = _weights(optimizer, network), checks.flag("strict", strict)
     optimizer._assembled.averaging.refuse("loading weights")

@@ -1,27 +1,40 @@
-"""Each public class says what it takes, and an optimizer also its equations and its paper."""
+"""Each public name says what it takes, and an optimizer also its equations and its paper."""
 
-import inspect
 import re
 
-import mindspore as ms
 import pytest
 
-import ms_optim
+from docs.tools import api, mathml
+from docs.tools.docstring import parse
+from docs.tools.signatures import arguments_of
 
-CLASSES = [
-    member
-    for module in (ms_optim, ms_optim.schedules, ms_optim.config, ms_optim.sparse)
-    for member in map(vars(module).get, module.__all__)
-    if inspect.isclass(member) and member is not ms_optim.Optimizer
-]
+# A user builds none of these two, and torch's arguments mean what they do in torch.
+UNDESCRIBED = re.compile(r"ms_optim\.(torch_style\.|language\.(Functions|X)$)")
 
 
-@pytest.mark.parametrize("public", CLASSES, ids=lambda each: each.__name__)
-def test_a_public_class_is_documented(public):
-    text = inspect.cleandoc(vars(public)["__doc__"])
-    listed = re.findall(r"\w+", text.partition("Args:")[2])
-    arguments = set(inspect.signature(public.__init__).parameters) - {"self", "args", "kwargs"}
-    assert arguments <= set(listed)
-    if issubclass(public, ms.nn.Optimizer):
-        assert re.search(r"^    \w+ = ", text.partition("Args:")[0], re.MULTILINE), "no equation"
-        assert re.search(r"\((19|20)\d\d\)", text), "no paper"
+@pytest.mark.parametrize("entry", api.ENTRIES, ids=lambda entry: entry.path)
+def test_a_public_name_is_documented(entry):
+    doc, arguments = parse(entry.value), arguments_of(entry.value)
+    assert doc.summary.endswith(".")
+    assert "Example" in doc.sections or issubclass(entry.value, Exception)
+    assert doc.items("Args").keys() <= {each.parameter.name for each in arguments}
+    assert all(each.kind for each in arguments) or "lr_scheduler" in entry.module
+    assert all(each.meaning for each in arguments) or UNDESCRIBED.match(entry.path)
+    if entry.is_optimizer:
+        assert doc.equations or "the equations of" in doc.text
+        assert re.search(r"\((19|20)\d\d\)", doc.text), "no paper"
+
+
+@pytest.mark.parametrize(
+    ("code", "shown"),
+    [
+        ("w = a - (b - c)", "w=a-(b-c)"),
+        ("w = (a + b) * c / (d + e)", "w=(a+b)*[c|d+e]"),
+        ("w = (a * b) ** -t", "w=(a*b)-t"),
+        ("w = a if t > 1 else 0", "w={aif&nbsp;t&gt;10otherwise"),
+    ],
+)
+def test_typesetting_keeps_the_grouping(code, shown):
+    text = re.sub(r"<mfrac>(.*?</mrow>)(.*)</mfrac>", r"[\1|\2]", mathml.table([(code, "")]))
+    plain = re.sub("<.*?>", "", text).replace("\N{MINUS SIGN}", "-")
+    assert plain.replace("\N{DOT OPERATOR}", "*") == shown

@@ -1,0 +1,62 @@
+"""The public classes and functions, as the reference and its tests list them."""
+
+import inspect
+from dataclasses import dataclass
+
+from mindspore import nn
+
+import ms_optim
+
+MODULES = (
+    ms_optim,
+    ms_optim.schedules,
+    ms_optim.sparse,
+    ms_optim.config,
+    ms_optim.torch_style,
+    ms_optim.torch_style.lr_scheduler,
+    ms_optim.language,
+    ms_optim.arguments,
+)
+# What an example may use without importing it.
+IMPORTS = {
+    "ms": "import mindspore as ms",
+    "np": "import numpy as np",
+    "nn": "from mindspore import nn",
+    "ms_optim": "import ms_optim",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    module: str
+    name: str
+    value: object
+
+    @property
+    def path(self):
+        return f"{self.module}.{self.name}"
+
+    @property
+    def is_optimizer(self):
+        """Whether it has an update rule of its own, as opposed to another's in torch's style."""
+        return (
+            inspect.isclass(self.value)
+            and issubclass(self.value, nn.Optimizer)
+            and self.value is not ms_optim.Optimizer
+            and "torch_style" not in self.module
+        )
+
+
+def _entries():
+    found = {}
+    for module in MODULES:
+        for name in sorted(module.__all__, key=str.lower):
+            value = getattr(module, name)
+            is_defined = inspect.isclass(value) or inspect.isfunction(value)
+            if is_defined and value.__module__.startswith("ms_optim"):
+                found.setdefault(value, Entry(module.__name__, name, value))
+    del found[ms_optim.arguments.Options]  # Its keys are listed as the arguments of Optimizer.
+    return list(found.values())
+
+
+ENTRIES = _entries()

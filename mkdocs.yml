@@ -1,0 +1,50 @@
+site_name: ms_optim
+site_description: Fused, mixed-precision optimizers for MindSpore
+strict: true
+use_directory_urls: false # So that the pages open from a folder, without a server.
+exclude_docs: |
+  *.py
+  __pycache__/
+hooks: [docs/tools/hook.py]
+extra_css: [site.css]
+theme:
+  name: material
+  font: false # The site loads nothing from other hosts.
+  features: [content.code.copy, navigation.sections]
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions:
+  - attr_list
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+nav:
+  - Home: index.md
+  - Start:
+      - installing.md
+      - toolkits.md
+      - moving-from-mindspore.md
+      - moving-from-torch.md
+      - choosing.md
+  - Train:
+      - options.md
+      - groups.md
+      - schedules.md
+      - averaging.md
+      - precision.md
+      - memory.md
+      - checkpoints.md
+      - gpu.md
+      - several-devices.md
+      - sparse.md
+      - knowledge-graphs.md
+      - object-detection.md
+      - writing-a-rule.md
+  - Reference: reference.md # The hook adds the generated pages.
+  - About:
+      - performance.md
+      - architecture.md
+      - contributing.md
