@@ -43,7 +43,7 @@ nav:
       - knowledge-graphs.md
       - object-detection.md
       - writing-a-rule.md
-  - Reference: reference.md # The hook adds the generated pages.
+  - Reference: catalogue.md # The hook adds the generated pages.
   - About:
       - performance.md
       - architecture.md

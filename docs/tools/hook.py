@@ -24,7 +24,7 @@ _NAME = re.compile(
 def on_config(config):
     own = [reference.address(entry) for entry in api.ENTRIES if entry.is_optimizer]
     modules = [f"reference/{module.__name__}.md" for module in api.MODULES]
-    section = ["reference.md", "reference/Optimizer.md", {"Optimizers": own}, *modules]
+    section = ["catalogue.md", "reference/Optimizer.md", {"Optimizers": own}, *modules]
     config.nav = [{"Reference": section} if "Reference" in each else each for each in config.nav]
 
 
@@ -47,4 +47,4 @@ def on_page_markdown(markdown, page, **_):
         return f"[{found[0]}]({posixpath.relpath(address, posixpath.dirname(here) or '.')})"
 
     markdown = _NAME.sub(linked, markdown.replace("](../CONTRIBUTING.md", "](contributing.md"))
-    return markdown + reference.index() if here == "reference.md" else markdown
+    return markdown + reference.index() if here == "catalogue.md" else markdown
