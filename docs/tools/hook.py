@@ -23,7 +23,9 @@ _NAME = re.compile(
 
 def on_config(config):
     own = [reference.address(entry) for entry in api.ENTRIES if entry.is_optimizer]
-    modules = [f"reference/{module.__name__}.md" for module in api.MODULES]
+    modules = [
+        {each.__name__.split(".")[-1]: f"reference/{each.__name__}.md"} for each in api.MODULES
+    ]
     section = ["catalogue.md", "reference/Optimizer.md", {"Optimizers": own}, *modules]
     config.nav = [{"Reference": section} if "Reference" in each else each for each in config.nav]
 

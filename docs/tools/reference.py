@@ -51,8 +51,8 @@ def _state_bytes(optimizer):
     if optimizer.__name__ not in ms_optim.names():
         return ""
     listed = signature_of(optimizer).parameters.values()
-    required = {name: 0.1 for name in (e.name for e in listed if e.default is EMPTY)}
-    settings = {name: required[name] for name in required.keys() - {"params", "options"}}
+    required = {each.name for each in listed if each.default is EMPTY}
+    settings = dict.fromkeys(required - {"params", "options"}, 0.1)
 
     def size(dtype):
         weight = ms.Parameter(np.zeros((_SIDE, _SIDE), np.float32), "w")
@@ -106,7 +106,8 @@ def _call(name, value, typed):
 def _arguments(arguments):
     rows = [
         (
-            f"**{each.parameter.name}**",
+            "&#42;&#42;" * (each.parameter.kind is each.parameter.VAR_KEYWORD)
+            + f"**{each.parameter.name}**",
             _code(each.kind),
             "" if each.parameter.default is EMPTY else _code(_default(each.parameter.default)),
             each.meaning,
@@ -159,10 +160,12 @@ def _members(cls):
 def _section(entry, level):
     parts = [f"\n{'#' * level} {entry.name} {{#{entry.path}}}"]
     parts += _description(entry.path, entry.value)
-    for name, member in _members(entry.value) if inspect.isclass(entry.value) else ():
-        is_shared = "torch_style" in entry.module and entry.name not in ("AdamW", "LRScheduler")
-        if not is_shared:
-            parts.append(f"{'#' * (level + 1)} {name} {{#{entry.path}.{name}}}")
-            is_property = isinstance(member, property)
-            parts += [parse(member).text] if is_property else _description(name, member)
+    # The torch-style classes all have the same methods, so one of each kind shows them.
+    repeats = "torch_style" in entry.module and entry.name not in ("AdamW", "LRScheduler")
+    for name, member in (
+        _members(entry.value) if inspect.isclass(entry.value) and not repeats else ()
+    ):
+        parts.append(f"{'#' * (level + 1)} {name} {{#{entry.path}.{name}}}")
+        is_property = isinstance(member, property)
+        parts += [parse(member).text] if is_property else _description(name, member)
     return "\n\n".join(parts) + "\n"

@@ -1,4 +1,8 @@
-"""The classes of `mindspore.experimental.optim`: torch's arguments, and mutable `param_groups`."""
+"""The classes of `mindspore.experimental.optim`: torch's arguments, and mutable `param_groups`.
+
+All have the methods that are listed under `torch_style.AdamW`, and take the keywords of
+`ms_optim.Optimizer`.
+"""
 
 from ms_optim.torch_style import lr_scheduler
 from ms_optim.torch_style.classes import (

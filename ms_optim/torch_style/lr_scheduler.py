@@ -1,4 +1,8 @@
-"""MindSpore's schedulers, each with torch's `state_dict()`, and mended where they fail."""
+"""MindSpore's schedulers, each with torch's `state_dict()`, and mended where they fail.
+
+Their arguments are those of `mindspore.experimental.optim.lr_scheduler`, and all have the methods
+of `LRScheduler`.
+"""
 
 from __future__ import annotations
 
