@@ -11,7 +11,12 @@ _GREEK = {
     "lambd": "lamda",
 }
 _MINUS = "\N{MINUS SIGN}"
-_OPERATORS = {ast.Add: "+", ast.Sub: _MINUS, ast.Mult: "\N{DOT OPERATOR}", ast.MatMult: ""}
+_OPERATORS = {
+    ast.Add: "+",
+    ast.Sub: _MINUS,
+    ast.Mult: "\N{DOT OPERATOR}",
+    ast.MatMult: "\N{INVISIBLE TIMES}",
+}
 _COMPARISONS = {ast.Eq: "=", ast.Lt: "&lt;", ast.Gt: "&gt;"}
 _FENCES = {"abs": "|", "norm": "\N{DOUBLE VERTICAL LINE}"}
 

@@ -14,6 +14,7 @@ from docs.tools.docstring import EQUATIONS, parse
 from docs.tools.signatures import EMPTY, arguments_of, signature_of, type_text
 
 _SIDE = 256
+_MANUAL_PAGE = re.compile(r"`docs/([\w-]+\.md)`")
 
 
 def address(entry):
@@ -32,7 +33,7 @@ def pages():
     for entry in api.ENTRIES:
         page, _, anchor = address(entry).partition("#")
         found[page] = found.get(page, "") + _section(entry, level=2 if anchor else 1)
-    return found
+    return {page: _MANUAL_PAGE.sub(r"[The manual](../\1)", text) for page, text in found.items()}
 
 
 def index():
@@ -127,7 +128,8 @@ def _example(source):
 def _description(name, value):
     doc, arguments = parse(value), arguments_of(value)
     is_described = any(each.meaning for each in arguments)
-    yield _call(name, value, typed=not is_described)
+    if value is not ms_optim.Optimizer:  # Its keywords are given to subclasses, never to itself.
+        yield _call(name, value, typed=not is_described)
     yield EQUATIONS.sub(lambda _: mathml.table(doc.equations), doc.text)
     if "Example" in doc.sections:
         yield _example(doc.sections["Example"])
@@ -154,6 +156,7 @@ def _members(cls):
             is_member = inspect.isfunction(member) or isinstance(member, property)
             if is_member and member.__doc__ and not name.startswith("_"):
                 found[name] = member
+    found.pop("cells_and_names", None)  # Only MindSpore calls it.
     return sorted(found.items())
 
 

@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         default=list(measure.PEERS),
         choices=measure.PEERS,
-        help="what to compare with; stock is mindspore.nn (default: all; name none to skip them)",
+        help="what to compare with; stock is mindspore.nn (default: all; --peers alone skips them)",
     )
     parser.add_argument(
         "--device",

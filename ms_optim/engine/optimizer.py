@@ -45,10 +45,10 @@ class Optimizer(Attributes):
     returns a bool Tensor that says whether the weights were updated. A parameter that is frozen, or
     whose gradient is `None`, is left alone.
 
-    A group can set `maximize` and the keywords after it; the earlier ones apply to the whole step.
-    `cautious`, `lookahead` and the rest take effect in the order of this list. A group switches one
-    off with `False` or `None`. `cautious` and `lookahead` move the weights without telling the
-    rule, which does not suit `FTRL` or the schedule-free optimizers.
+    The keywords up to `shard` apply to the whole step. Those from `maximize` on take effect in the
+    order of this list, and a group can set them, or switch them off with `False` or `None`.
+    `cautious` and `lookahead` change the weights after the optimizer has computed them, which does
+    not suit `FTRL` or the schedule-free optimizers.
 
     `docs/writing-a-rule.md` shows how a subclass declares a new optimizer.
 
@@ -62,7 +62,7 @@ class Optimizer(Attributes):
         skip_nonfinite: Drop an update whose gradients hold inf or NaN, and count it in
             `opt.skipped_steps`.
         master_weights: Update float16 and bfloat16 parameters through a float32 copy.
-        state_dtype: How moments and similar state are stored.
+        state_dtype: How moments and the like are stored: `"float32"`, `"bfloat16"` or `"int8"`.
         seed: Seeds the random rounding of `state_dtype` and of bfloat16 weights without a master.
         shard: Under `msrun`, each rank keeps and updates only its share of the state.
         maximize: Negate the gradient. Weight decay still shrinks the weights.
@@ -80,7 +80,7 @@ class Optimizer(Attributes):
         swa_every: The updates between two terms of that mean.
         ema: Keep a moving average: `average += (1 - ema) * (weight - average)`.
         ema_warmup: In update `n`, limit `ema` to `(1 + n) / (10 + n)`, as TensorFlow does.
-        ema_start: Start the average from the weights at the first update, or from zero.
+        ema_start: Start the average from the `"weights"` at the first update, or from `"zeros"`.
 
     Example:
         >>> w = ms.Parameter([1.0, -2.0], "w")
