@@ -35,26 +35,50 @@ def _setting(text: str) -> tuple[str, object]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = [name for name in ms_optim.names() if name not in ("LARS", "LBFGS", "LazyAdam")]
+    parser.epilog = "a quick run: ms-optim bench --optimizers AdamW --workloads small"
     parser.add_argument(
         "--optimizers",
         nargs="+",
         default=["AdamW", "ASGD"],
         choices=names,
         metavar="NAME",
-        help="default: AdamW ASGD",
+        help="which to time (default: AdamW ASGD), of %(choices)s",
     )
     parser.add_argument(
-        "--workloads", nargs="+", default=["resnet50", "bert", "small"], choices=WORKLOADS
+        "--workloads",
+        nargs="+",
+        default=["resnet50", "bert", "small"],
+        choices=WORKLOADS,
+        help="whose parameter shapes to use; small is 500 tensors of 1,024, and many is 1,600 "
+        "(default: %(default)s)",
     )
-    parser.add_argument("--modes", nargs="+", default=list(MODES), choices=MODES)
+    parser.add_argument(
+        "--modes",
+        nargs="+",
+        default=list(MODES),
+        choices=MODES,
+        help="MindSpore's modes to time (default: both)",
+    )
     parser.add_argument(
         "--dtypes",
         nargs="+",
         default=list(_DTYPES),
         choices=_DTYPES,
-        help="of weights and gradients; float16 has master weights",
+        help="of weights and gradients; float16 has master weights (default: both)",
     )
-    parser.add_argument("--backend", choices=("auto", "fused", "primitive"), default="auto")
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        default=list(measure.PEERS),
+        choices=measure.PEERS,
+        help="what to compare with; stock is mindspore.nn (default: all; --peers alone skips them)",
+    )
+    parser.add_argument(
+        "--backend",
+        choices=("auto", "fused", "primitive"),
+        default="auto",
+        help="which of ours to time (default: auto)",
+    )
     parser.add_argument(
         "--set",
         nargs="+",
@@ -63,16 +87,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="arguments for our optimizer alone, such as clip_norm=1.0 state_dtype=int8",
     )
-    parser.add_argument("--peers", nargs="*", default=list(measure.PEERS), choices=measure.PEERS)
     parser.add_argument(
         "--device",
         choices=[each.name for each in devices.WITH_FUSED_KERNELS],
         type=str.upper,
-        help="default: MindSpore's",
+        help="where to run (default: MindSpore's device)",
     )
-    parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a chart")
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        default=7,
+        help="how often to time each; raise it if results vary (default: 7)",
+    )
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="also write the results to this file"
+    )
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="also draw a chart to this .png, .svg or .pdf file",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
