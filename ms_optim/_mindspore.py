@@ -166,6 +166,16 @@ def may_be_differentiated() -> bool:
     return _is_recording() or _running("compile") is not None
 
 
+def is_exporting() -> bool:
+    """Whether `mindspore.export` is among our callers."""
+    return _running("export") is not None
+
+
+def export_wants_parameters() -> bool:
+    """Whether `mindspore.export` has its graph, and is looking up the Parameters in it."""
+    return _running("parameters_dict") is not None and is_exporting()
+
+
 @dataclass
 class Load:
     """A call of `load_param_into_net`."""

@@ -13,6 +13,7 @@ FLOAT_DTYPES: dict[object, str] = {
     ms.float32: "float32",
     ms.float16: "float16",
     ms.bfloat16: "bfloat16",
+    ms.float64: "float64",
 }
 
 
@@ -26,6 +27,7 @@ class Device:
     has_bfloat16_ops: bool = True
     sends_bfloat16: bool = False  # Its collectives take bfloat16.
     has_assert: bool = True
+    has_eigh: bool = True
 
     def held_as(self, dtype: str) -> str:
         """The dtype that it has for `dtype`."""
@@ -53,7 +55,9 @@ class Device:
 
 CPU = Device("CPU", 1, is_host=True)
 GPU = Device("GPU", 3, is_cuda=True, has_bfloat16_ops=False)
-ASCEND = Device("Ascend", 2, has_float64=False, sends_bfloat16=True, has_assert=False)
+ASCEND = Device(
+    "Ascend", 2, has_float64=False, sends_bfloat16=True, has_assert=False, has_eigh=False
+)
 WITH_FUSED_KERNELS = (CPU, GPU)
 _BY_NAME = {device.name: device for device in (CPU, GPU, ASCEND)}
 

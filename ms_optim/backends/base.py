@@ -3,17 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 
+from ms_optim._mindspore import is_exporting
 from ms_optim.backends import memory
 from ms_optim.backends.generated import EagerCell, with_item
 from ms_optim.backends.gradients import Checked, GradientChecker, WhileCompiling
 from ms_optim.backends.layout import Layout
 from ms_optim.backends.row_tensors import densified, land
+from ms_optim.compiler.codecs import precision_of
 from ms_optim.compiler.program import Program
+
+
+def _check(
+    checker: GradientChecker,
+    can_be_exported: bool,
+    shapes: Sequence[Sequence[int]],
+    dtypes: Sequence[object],
+) -> tuple[bool, ...]:
+    if not can_be_exported and is_exporting():
+        raise ValueError(
+            "a fused kernel exists only in the process that built it, so it cannot be exported; "
+            'build the optimizer with backend="primitive", and load this one\'s state_dict()'
+        )
+    return checker.check_signature(shapes, dtypes)
 
 
 class Backend(EagerCell):
@@ -25,7 +42,7 @@ class Backend(EagerCell):
 
     name: str
 
-    needs_shapes = False
+    needs_shapes = can_be_exported = False
     is_one_call = True  # From Python, so that no signal handler can run in its midst.
 
     def __init__(self, program: Program, weights: Sequence[ms.Parameter], layout: Layout) -> None:
@@ -33,7 +50,7 @@ class Backend(EagerCell):
         super().__init__(
             layout=layout,
             checker=checker,
-            check=WhileCompiling(checker.check_signature),
+            check=WhileCompiling(partial(_check, checker, self.can_be_exported)),
             find_row_tensors=WhileCompiling(checker.find_row_tensors),
         )
 
@@ -47,7 +64,8 @@ class Backend(EagerCell):
     def __getattr__(self, name: str) -> Any:
         if name != "landings":  # Only graphs with sparse lookups need them.
             return super().__getattr__(name)
-        arrays = (np.zeros(weight.shape, np.float32) for weight in self.checker.weights)
+        weights = self.checker.weights
+        arrays = (np.zeros(w.shape, precision_of(memory.DTYPE_NAMES[w.dtype])) for w in weights)
         return self.__dict__.setdefault(name, tuple(map(memory.buffer, arrays)))
 
     def __call__(self, gradients: object) -> None:

@@ -13,8 +13,8 @@ from ms_optim.backends import memory
 from ms_optim.backends.exchange import OrderedAllGather
 from ms_optim.backends.generated import EagerCell, Source, sequence
 from ms_optim.backends.layout import Bucket, Layout
-from ms_optim.backends.primitive.operations import as_float32
 from ms_optim.compiler.passes import Call, Work
+from ms_optim.compiler.program import Program
 from ms_optim.language.nodes import Level, Shape, Slot
 from ms_optim.rules.stacks import chosen
 
@@ -29,10 +29,10 @@ def emit_calls(
     layout: Layout,
     works: Mapping[int, Work],
     temporaries: Temporaries,
-    ranks: int,
+    program: Program,
 ) -> None:
     exchanges: list[tuple[Bucket, int, Call]] = []
-    stage = _Stage(temporaries)
+    stage = _Stage(temporaries, program)
     for bucket in layout.buckets:
         work = works.get(bucket.kernel)
         if work is None:
@@ -46,7 +46,7 @@ def emit_calls(
             stage.add_copies(bucket, work.copies)
     stage.emit(source)
     if exchanges:
-        _emit_exchange(source, exchanges, temporaries, ranks)
+        _emit_exchange(source, exchanges, temporaries, program.ranks)
 
 
 class _Compiled(EagerCell):
@@ -71,8 +71,8 @@ class _Compiled(EagerCell):
 class _Stage:
     """All buckets' matrix calls at one time, as one function of the temporaries that they read."""
 
-    def __init__(self, temporaries: Temporaries) -> None:
-        self.source, self.outer = Source(), temporaries
+    def __init__(self, temporaries: Temporaries, program: Program) -> None:
+        self.source, self.outer, self.program = Source(), temporaries, program
         self.taken: dict[tuple[int, Slot], str] = {}
         self.made: Temporaries = {}
         self.writes: list[str] = []
@@ -89,6 +89,10 @@ class _Stage:
             return self.made[key]
         return self.taken.setdefault(key, f"gradients[{len(self.taken)}]")
 
+    def in_precision(self, bucket: Bucket, value: str) -> str:
+        dtype = memory.DTYPES[self.program.kernels[bucket.kernel].weight.precision]
+        return self.source.call(_cast, value, self.source.ref(dtype))
+
     def stack_of(self, bucket: Bucket, slot: Slot) -> str:
         source, count = self.source, len(bucket.members)
         if not slot.temporary:
@@ -98,7 +102,7 @@ class _Stage:
         if slot.level is Level.MATRIX:
             return value
         if slot.level is Level.TENSOR:
-            return source.call(_reshape, source.call(as_float32, value), (count,))
+            return source.call(_reshape, self.in_precision(bucket, value), (count,))
         return source.call(_reshape, value, (count, *bucket.first.shape))
 
     def add_call(self, bucket: Bucket, call: Call) -> None:
@@ -114,7 +118,7 @@ class _Stage:
         name = getattr(recorded.function, "__name__", repr(recorded.function))
         results = source.call(_checked, results, shapes, source.ref(name))
         for index, slot in enumerate(call.outputs):
-            value = source.call(as_float32, f"{results}[{index}]")
+            value = self.in_precision(bucket, f"{results}[{index}]")
             if slot.level is Level.ELEMENT:
                 value = source.call(_reshape, value, (count, bucket.first.length))
             self.made[bucket.index, slot] = value

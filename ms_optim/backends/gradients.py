@@ -118,10 +118,10 @@ class GradientChecker:
                 f"the gradient of {self.weights[index].name!r} must have shape "
                 f"{self._shapes[index]}, got {shape}"
             )
-        if dtype not in FLOAT_DTYPES:
+        if dtype not in FLOAT_DTYPES or (dtype == ms.float64 and self._dtypes[index] != dtype):
             raise GradientError(
                 f"the gradient of {self.weights[index].name!r} must be float32, "
-                f"float16 or bfloat16, got {dtype}"
+                f"float16 or bfloat16, or float64 for a float64 parameter, got {dtype}"
             )
 
     def _not_a_tensor(self, index: int, found: object) -> GradientError:

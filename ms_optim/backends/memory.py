@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import mmap
+import weakref
 
 import mindspore as ms
 import numpy as np
@@ -26,6 +27,7 @@ DTYPES = {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _CACHE_LINE, _FEW_PAGES = 64, 16384
 _serial = itertools.count()
+BUFFERS = weakref.WeakValueDictionary[str, ms.Parameter]()  # All that are alive, by name.
 
 
 def held_as(dtype: str) -> str:
@@ -44,7 +46,9 @@ def zeros(count: int, dtype: str) -> np.ndarray:
     """Aligned to a cache line. Pages that nothing writes to cost no memory."""
     kind = numpy_dtype(held_as(dtype))
     if count * kind.itemsize >= _FEW_PAGES:  # malloc touches all but the largest, to clear them.
-        return np.ndarray(count, kind, mmap.mmap(-1, count * kind.itemsize, mmap.MAP_PRIVATE))
+        return np.ndarray(
+            count, kind, mmap.mmap(-1, count * kind.itemsize, access=mmap.ACCESS_COPY)
+        )
     raw = np.zeros(count * kind.itemsize + _CACHE_LINE, np.uint8)
     skip = -raw.ctypes.data % _CACHE_LINE
     return raw[skip : skip + count * kind.itemsize].view(kind)
@@ -63,7 +67,8 @@ def parameter_over(array: np.ndarray, name: str) -> ms.Parameter:
 
 def buffer(array: np.ndarray) -> ms.Parameter:
     """A Parameter that no Cell lists. Graphs tell Parameters apart by name, so each has its own."""
-    return parameter_over(array, f"ms_optim.buffer{next(_serial)}")
+    name = f"ms_optim.buffer{next(_serial)}"
+    return BUFFERS.setdefault(name, parameter_over(array, name))
 
 
 def to_numpy(value: object) -> np.ndarray:

@@ -17,7 +17,7 @@ densified, land = ops.MultitypeFuncGraph("densified"), ops.MultitypeFuncGraph("l
 
 @land.register("Tensor", "Tensor")
 def _land(buffer: ms.Parameter, gradient: ms.Tensor) -> ms.Tensor:
-    return ops.assign(buffer, ops.cast(gradient, ms.float32))
+    return ops.assign(buffer, ops.cast(gradient, buffer.dtype))
 
 
 @densified.register("Tensor", "Tuple", "Bool")
@@ -29,7 +29,8 @@ def _as_it_is(gradient: ms.Tensor, shape: tuple[int, ...], marks: bool) -> ms.Te
 def dense_form(gradient: ms.RowTensor, shape: tuple[int, ...], marks: bool) -> ms.Tensor:
     """Repeated rows are summed. Those that it lacks are zeros, or have the mark."""
     ids = gradient.indices.reshape((-1,))
-    rows = ops.cast(gradient.values, ms.float32).reshape((-1,) + shape[1:])  # noqa: RUF005
+    dtype = ms.float64 if gradient.values.dtype == ms.float64 else ms.float32
+    rows = ops.cast(gradient.values, dtype).reshape((-1,) + shape[1:])  # noqa: RUF005
     sums = ops.unsorted_segment_sum(rows, ids, shape[0])
     if not marks:
         return sums

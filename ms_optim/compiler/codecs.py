@@ -1,4 +1,4 @@
-"""How state and weights lie in memory. A rule sees float32 whatever is chosen here."""
+"""How state and weights lie in memory. A rule sees the same numbers whatever is chosen here."""
 
 from __future__ import annotations
 
@@ -86,17 +86,24 @@ class Blockwise:
 Codec = Plain | Blockwise
 
 
-def codec_of(state: State, dtype: str) -> Codec:
+def codec_of(state: State, dtype: str, precision: str) -> Codec:
     name = f"state {state.name}"
     if state.shape is not None:
-        return Plain(Slot(name, Level.MATRIX, shape=state.shape))
+        return Plain(Slot(name, Level.MATRIX, precision, shape=state.shape))
     if state.per != "element":
-        return Plain(Slot(name, Level.TENSOR, state.dtype))
-    if state.compress in ("never", "unsafe"):
-        dtype = "float32"
+        return Plain(
+            Slot(name, Level.TENSOR, precision if state.dtype == "float32" else state.dtype)
+        )
+    if dtype == "float32" or state.compress in ("never", "unsafe"):
+        dtype = precision
     if dtype == "int8":
         return Blockwise(name, signed=state.compress == "signed")
     return Plain(Slot(name, Level.ELEMENT, dtype))
+
+
+def precision_of(dtype: str) -> str:
+    """The dtype that a rule computes the elements of such a weight in."""
+    return "float64" if dtype == "float64" else "float32"
 
 
 @dataclass(frozen=True)
@@ -108,8 +115,7 @@ class Weight:
 
     @property
     def precision(self) -> str:
-        """The dtype that a rule computes its elements in."""
-        return "float64" if self.dtype == "float64" else "float32"
+        return precision_of(self.dtype)
 
     def decode(self) -> Symbol:
         own = read(weight_slot(self.dtype))

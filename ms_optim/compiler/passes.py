@@ -199,10 +199,11 @@ class _Arranger:
         time = _next(Tick.OPS, max(known for _, known in exports))
         if is_matrix:
             outputs = [
-                self.temporary(Level.MATRIX if like else Level.ELEMENT) for like in source.attr.like
+                self.temporary(index, Level.MATRIX if like else Level.ELEMENT)
+                for like in source.attr.like
             ]
         else:
-            outputs = [self.temporary(Level.TENSOR)]
+            outputs = [self.temporary(index, Level.TENSOR)]
         self.ready.update(dict.fromkeys(outputs, time))
         self.works[index][time].calls.append(Call(source, [slot for slot, _ in exports], outputs))
         loads = [load(slot) for slot in outputs]
@@ -215,13 +216,14 @@ class _Arranger:
             return value.attr, time
         if value.is_truth:
             value = node("where", value, nodes.constant(1), nodes.constant(0))
-        slot = self.temporary(level)
+        slot = self.temporary(index, level)
         self.pending[index].append(Store(slot, value))
         return slot, time
 
-    def temporary(self, level: Level) -> Slot:
+    def temporary(self, index: int, level: Level) -> Slot:
         self.temporaries += 1
-        dtype = "float64" if level is Level.TENSOR else "float32"
+        precision = self.program.kernels[index].weight.precision
+        dtype = "float64" if level is Level.TENSOR else precision
         return Slot(f"temporary{self.temporaries}", level, dtype, temporary=True)
 
     def place(self, index: int) -> list[Node]:
@@ -286,7 +288,7 @@ def _reading_back(work: Work, stored: list[Store]) -> Work:
             store.value: node("reload", attr=store.slot, level=Level.ELEMENT)
             for store in stored
             if store.when is when
-            and store.slot.dtype == "float32"
+            and store.slot.dtype in ("float32", "float64")
             and is_element(store.value)
             and not store.slot.per_block
             and not store.slot.temporary

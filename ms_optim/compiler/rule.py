@@ -37,7 +37,11 @@ def trace_rule(
     settings = {**dict(variant.flags), **values}
     rule, weight = modified(variant.rule, settings), Weight(variant.dtype, variant.has_master)
     kept = [
-        Kept(state, codec_of(state, variant.state_dtype), state in variant.rule.states)
+        Kept(
+            state,
+            codec_of(state, variant.state_dtype, weight.precision),
+            state in variant.rule.states,
+        )
         for state in rule.states
     ]
     states: dict[str, Value] = {each.state.name: each.codec.decode() for each in kept}

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 import zlib
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ms_optim.compiler.codecs import Plain
+from ms_optim.compiler.codecs import Plain, precision_of
 from ms_optim.compiler.program import (
     ALWAYS,
     GRADIENT,
@@ -45,12 +46,25 @@ _COUNTS = (
     Kept(State("missed_steps"), Plain(MISSED), is_saved=False),
     Kept(State("", prefix="ms_optim.follows."), Plain(FOLLOWS), is_saved=False),
 )
-_ACCUMULATED = Slot("accumulated", Level.ELEMENT)
 _SEEN = Slot("seen", Level.TENSOR, "int32")  # Whether it has had a gradient in this window.
-WINDOW = (
-    Kept(State("accumulated"), Plain(_ACCUMULATED)),
-    Kept(State("accumulated_any"), Plain(_SEEN)),
-)
+
+
+def window(precision: str = "float32") -> tuple[Kept, Kept]:
+    return (
+        Kept(State("accumulated"), Plain(Slot("accumulated", Level.ELEMENT, precision))),
+        Kept(State("accumulated_any"), Plain(_SEEN)),
+    )
+
+
+@dataclass(frozen=True)
+class _Gradient:
+    """What a rule is given, and what it takes to have it."""
+
+    value: Symbol
+    seen: Symbol
+    terms: Mapping[Node, Node]
+    stores: Sequence[Store]
+    kept: Sequence[Kept]
 
 
 def updates_so_far(step: Symbol) -> Symbol:
@@ -112,22 +126,24 @@ class _Tracer:
             )
         elif spec.loss_scale != 1:
             self.scale = _at_run_time(spec.loss_scale)
-        self.trace_gradient()
+        precisions = {precision_of(tensor.variant.dtype) for tensor in spec.tensors}
+        self.gradients = {each: self.trace_gradient(each) for each in {"float32", *precisions}}
         self.applies = self.closes & self.finite
         if spec.takes_vetoes:
             self.veto = self.numbers.scalar("veto", "int32", is_saved=False)
             self.applies &= self.veto == 0
 
-    def trace_gradient(self) -> None:
+    def trace_gradient(self, precision: str) -> _Gradient:
         spec = self.spec
         gradient, seen = read(GRADIENT) * (1 / self.scale), Symbol(PRESENT)
-        self.window_stores = []
-        if spec.accumulate > 1:
+        stores, kept = [], window(precision) if spec.accumulate > 1 else ()
+        if kept:
+            accumulated = kept[0].codec.decode()
             # An inf stays in the sum, so one check at the window's end covers all its calls.
-            gradient = F.where(self.calls > 0, read(_ACCUMULATED) + gradient, gradient)
+            gradient = F.where(self.calls > 0, accumulated + gradient, gradient)
             seen = seen | (read(_SEEN) > 0)
-            self.window_stores = [
-                store(_ACCUMULATED, F.where(self.closes, 0, gradient)),
+            stores = [
+                store(accumulated, F.where(self.closes, 0, gradient)),
                 store(_SEEN, seen & ~self.closes),
             ]
             gradient = gradient / (self.calls + 1 - self.padding)
@@ -141,7 +157,7 @@ class _Tracer:
         if spec.clip_value is not None:
             limit = F.abs(self.numbers.traced(spec.clip_value))
             gradient = F.clip(gradient, -limit, limit)
-        self.gradient, self.seen, self.terms = gradient, seen, terms_of_totals(functions)
+        return _Gradient(gradient, seen, terms_of_totals(functions), stores, kept)
 
     def settings(self, row: Row) -> dict[str, Node]:
         numbers, given = self.numbers, row.numbers
@@ -160,19 +176,20 @@ class _Tracer:
         values = {name: Symbol(setting(name)) for name in variant.numbers}
         values.update(t=count + 1, global_step=step)
         seed = Symbol(TENSOR_KEY) + step * 1664525 + _at_run_time(self.spec.seed % 2**32)
-        active, sharded = applies & self.seen, self.spec.ranks > 1
+        gradient = self.gradients[precision_of(variant.dtype)]
+        active, sharded = applies & gradient.seen, self.spec.ranks > 1
         # The mark does not survive a sum, so a lazy rule takes no RowTensor into a window.
-        spares_rows = None if variant.is_lazy and self.window_stores else variant.is_lazy
+        spares_rows = None if variant.is_lazy and gradient.kept else variant.is_lazy
         spared = read(GRADIENT) == UNTOUCHED if spares_rows else False
         kernel = trace_rule(
-            variant, values, self.gradient, applies, active, _COUNTS, seed, sharded, spared
+            variant, values, gradient.value, applies, active, _COUNTS, seed, sharded, spared
         )
-        count = F.where(self.seen, count + 1, count)
+        count = F.where(gradient.seen, count + 1, count)
         counts: tuple[tuple[Slot, Value], ...]
         counts = (UPDATES, count), (MISSED, step + 1 - count), (FOLLOWS, 0)
-        stores = [*(store(slot, value, applies) for slot, value in counts), *self.window_stores]
-        kernel = extended(kernel, stores, WINDOW if self.window_stores else ())
-        return replace(kernel, terms={**self.terms, **kernel.terms}, spares_rows=spares_rows)
+        stores = [*(store(slot, value, applies) for slot, value in counts), *gradient.stores]
+        kernel = extended(kernel, stores, gradient.kept)
+        return replace(kernel, terms={**gradient.terms, **kernel.terms}, spares_rows=spares_rows)
 
     def step_stores(self) -> list[Store]:
         spec, scalar, closes, step = self.spec, self.numbers.scalar, self.closes, self.numbers.step

@@ -8,7 +8,9 @@ from functools import cached_property, partial
 
 import mindspore as ms
 import numpy as np
+from mindspore import nn
 
+from ms_optim._mindspore import own_parameters
 from ms_optim.backends import memory
 from ms_optim.backends.generated import EagerCell
 from ms_optim.engine import readout
@@ -59,6 +61,12 @@ class Assembled:
             if number is not None:
                 listed[key] = memory.parameter_over(np.array(number, np.int32), key)
         return readout.snapshot(self.built, listed)
+
+    def owner_of_buffers(self) -> nn.Cell:
+        """`mindspore.export` writes only Parameters that a Cell lists, and picks those it needs."""
+        owner, scalars = nn.Cell(auto_prefix=False), self.built.scalars
+        own_parameters(owner).update({**memory.BUFFERS, **scalars})
+        return owner
 
     @cached_property
     def entries(self) -> Sequence[Stored | Derived]:

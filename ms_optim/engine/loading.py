@@ -10,7 +10,7 @@ from enum import Enum, auto
 import numpy as np
 
 from ms_optim.backends import transfer
-from ms_optim.compiler.step import UPDATES, WINDOW
+from ms_optim.compiler.step import UPDATES, window
 from ms_optim.engine import readout
 from ms_optim.engine.assembly import Assembled
 from ms_optim.engine.interrupts import uninterrupted
@@ -185,11 +185,11 @@ def _fit_window(
                 "keep accumulate, or call flush() before saving"
             )
         return []
-    prefixes = [kept.prefix for kept in WINDOW]
-    window = [entry for entry in own.stored if entry.prefix in prefixes]
+    prefixes = [kept.prefix for kept in window()]
+    sums = [entry for entry in own.stored if entry.prefix in prefixes]
     drops_rows = calls and own.step is not own.runner
     if found.resumed:
-        found.reset += [entry for entry in window if drops_rows or entry not in found.arrays]
+        found.reset += [entry for entry in sums if drops_rows or entry not in found.arrays]
         if drops_rows or not calls:
             scalars[_CALLS] = np.zeros((), np.int32)
     return ["the open window is dropped, since sparse rows in it are not saved"] * bool(drops_rows)

@@ -221,8 +221,8 @@ class Optimizer(Attributes):
             return self._engine_step((None,) * len(self.parameters))
 
     def scale_loss(self, loss: ms.Tensor) -> ms.Tensor:
-        """`loss` times the current loss scale, in float32. Differentiate this."""
-        wide = loss if loss.dtype == ms.float32 else ops.cast(loss, ms.float32)
+        """`loss` times the current loss scale, in float32 or float64. Differentiate this."""
+        wide = loss if loss.dtype in (ms.float32, ms.float64) else ops.cast(loss, ms.float32)
         return wide * self._loss_factor
 
     def _lower_rates(self, lowered: Callable[[float], float], factor: float) -> bool:
@@ -308,13 +308,18 @@ class Optimizer(Attributes):
     def cells_and_names(
         self, cells: set[nn.Cell] | None = None, name_prefix: str = ""
     ) -> Iterator[tuple[str, nn.Cell]]:
-        """As of any Cell, but `load_param_into_net` finds a stand-in that loads all or nothing."""
+        """As of any Cell, but for two of MindSpore's callers.
+
+        `load_param_into_net` finds a stand-in that loads all or nothing, and `export` the buffers.
+        """
         load = _mindspore.load_in_progress() if "_assembled" in self.__dict__ else None
         for name, cell in super().cells_and_names(cells, name_prefix):
             if cell is self and load is not None:
                 prepare = partial(self._prepare_loading, load.saved, Strictness.MINDSPORE)
                 cell = stock_loader.stand_in(self, self._assembled.listed, load, prepare)
             yield name, cell
+        if "_assembled" in self.__dict__ and _mindspore.export_wants_parameters():
+            yield f"{name_prefix}.unlisted", self._assembled.owner_of_buffers()
 
     def _load_from_state_dict(
         self,

@@ -145,7 +145,9 @@ def averaged_weights(built: Built) -> dict[int, np.ndarray]:
             continue
         given = _known(built, scalars, entries[index], [kernel.average])
         weights = memory.to_numpy(parameter).reshape(-1)[member.start : member.stop]
-        given[nodes.load(weight_slot(kernel.weight.dtype))] = weights.astype(np.float32)
+        given[nodes.load(weight_slot(kernel.weight.dtype))] = weights.astype(
+            kernel.weight.precision
+        )
         if kernel.weight.has_master and nodes.load(MASTER) in given:  # NumPy cannot round so.
             rounded = memory.from_float32(
                 np.asarray(given[nodes.load(MASTER)]), kernel.weight.dtype

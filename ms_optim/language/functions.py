@@ -156,8 +156,9 @@ class RuleFunctions(Functions):
     ) -> Symbol | tuple[Symbol, ...]:
         """Run MindSpore ops on whole tensors: `function(*values, *settings)`.
 
-        Parameters of one shape come stacked along a new first axis, in float32; a number or a
-        per-tensor value comes as a vector. The function must compile in graph mode. It returns
+        Parameters of one shape come stacked along a new first axis, in float32 unless they are
+        float64; a number or a per-tensor value comes as a vector.
+        The function must compile in graph mode. It returns
         one tensor shaped as the stack or, with `like`, a tuple of tensors shaped as those values.
         A parameter that is not being updated contributes zeros, and its results are dropped.
 

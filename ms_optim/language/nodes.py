@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 
 class Level(IntEnum):
-    """How often a value changes. Elements are float32; the levels below are float64."""
+    """How often a value changes. The levels below elements are float64 even for float32 weights."""
 
     CONSTANT = 0
     STEP = 1

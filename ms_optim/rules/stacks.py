@@ -21,6 +21,7 @@ first_transposed = ops.BatchMatMul(transpose_a=True)
 second_transposed = ops.BatchMatMul(transpose_b=True)
 _add_to_rows, _concat, _gather = ops.BiasAdd(), ops.Concat(0), ops.Gather()
 _eigh, _map, _stack, _unstack = Eigh(), ops.Map(), ops.Stack(), ops.Unstack()
+_eigh_on_host = Eigh().set_device(devices.CPU.name)
 
 
 def squarable(F: Functions, g: X) -> X:
@@ -47,13 +48,15 @@ def gram(x: Tensor, axis: int) -> Tensor:
 
 
 @ms.constexpr
-def _flat_identity(side: int, scale: float) -> Tensor:
-    return Tensor(np.eye(side, dtype=np.float32).reshape(-1) * np.float32(scale))
+def _flat_identity(side: int, scale: float, dtype: ms.dtype) -> Tensor:
+    return Tensor(np.eye(side).reshape(-1) * scale, dtype)
 
 
 def plus_identity(squares: Tensor, scale: float) -> Tensor:
     count, side, _ = squares.shape
-    rows = _add_to_rows(squares.reshape((count, side * side)), _flat_identity(side, scale))
+    rows = _add_to_rows(
+        squares.reshape((count, side * side)), _flat_identity(side, scale, squares.dtype)
+    )
     return rows.reshape(squares.shape)
 
 
@@ -86,12 +89,12 @@ def times_transpose_along(x: Tensor, squares: Tensor, axis: int) -> Tensor:
 def mean_along(x: Tensor, axis: int) -> Tensor:
     """Keeps the axis. A product, since on CPU that is six times faster than ReduceMean."""
     count, length = x.shape[0], x.shape[axis]
-    return times_along(x, _columns_of_ones(count, length), axis) / length
+    return times_along(x, _columns_of_ones(count, length, x.dtype), axis) / length
 
 
 @ms.constexpr
-def _columns_of_ones(count: int, length: int) -> Tensor:
-    return Tensor(np.ones((count, length, 1), np.float32))  # `ops.ones` would wait for a GPU.
+def _columns_of_ones(count: int, length: int, dtype: ms.dtype) -> Tensor:
+    return Tensor(np.ones((count, length, 1)), dtype)  # `ops.ones` would wait for a GPU.
 
 
 def chosen(flags: Tensor, new: Tensor, old: Tensor) -> Tensor:
@@ -114,8 +117,13 @@ def _positions(count: int) -> Tensor:
     return Tensor(np.arange(count, dtype=np.int32))
 
 
+@ms.constexpr
+def _has_eigh() -> bool:
+    return devices.current().has_eigh
+
+
 def _values_above_vectors(square: Tensor) -> Tensor:
-    values, vectors = _eigh(square)
+    values, vectors = _eigh(square) if _has_eigh() else _eigh_on_host(square)
     return _concat((values.reshape((1, -1)), vectors))
 
 

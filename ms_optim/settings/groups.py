@@ -229,7 +229,7 @@ def _parameters(name: str, listed: list[Parameter]) -> list[Parameter]:
             )
         elif parameter.dtype not in FLOAT_DTYPES:
             raise TypeError(
-                f"parameter {parameter.name!r} must be float32, float16 or bfloat16, "
+                f"parameter {parameter.name!r} must be float32, float16, bfloat16 or float64, "
                 f"got {parameter.dtype}"
             )
     return listed

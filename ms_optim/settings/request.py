@@ -10,6 +10,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import nn
 
+from ms_optim import devices
 from ms_optim.compiler.rates import RATE, of_group
 from ms_optim.compiler.spec import (
     Fed,
@@ -196,10 +197,12 @@ def spec_of(request: Request, ranks: int, takes_vetoes: bool) -> Spec:
         variant, lazy = variant_of(group.declaration, settings), group.declaration.stock.is_lazy
         dtype = FLOAT_DTYPES.get(parameter.dtype, "float32")
         _refuse_unsafe_compression(variant, options["state_dtype"])
+        if dtype == "float64":
+            _check_float64(name, options)
         variant = replace(
             variant,
             dtype=dtype,
-            has_master=dtype != "float32" and options["master_weights"],
+            has_master=dtype in ("float16", "bfloat16") and options["master_weights"],
             state_dtype=options["state_dtype"]
             if parameter.size >= SMALLEST_COMPRESSED
             else "float32",
@@ -218,6 +221,20 @@ def spec_of(request: Request, ranks: int, takes_vetoes: bool) -> Spec:
         supplied=supplied,
         **{name: options[name] for name in ("accumulate", "loss_scale", "skip_nonfinite", "seed")},
     )
+
+
+def _check_float64(name: str, options: Settings) -> None:
+    if not devices.current().has_float64:
+        raise TypeError(f"{devices.current().name} has no float64; make {name!r} float32")
+    if options["state_dtype"] != "float32":
+        raise ValueError(
+            f"{name!r} is float64, and so is its state; leave state_dtype out for that parameter"
+        )
+    if options["shard"]:
+        raise ValueError(
+            f"shard=True cannot gather {name!r}, since MindSpore's collectives lack float64; "
+            "make it float32, or leave shard out"
+        )
 
 
 def _refuse_unsafe_compression(variant: Variant, state_dtype: str) -> None:

@@ -127,7 +127,7 @@ class FusedBackend(Backend):
             temporaries.update({key: f"{results}[{index}]" for index, key in enumerate(made)})
             token = f"{results}[{len(made)}]"
             for works in segment.calls:
-                emit_calls(source, self.layout, works, temporaries, program.ranks)
+                emit_calls(source, self.layout, works, temporaries, program)
         return source.build(token)
 
     def _in_buckets(

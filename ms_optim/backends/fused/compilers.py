@@ -66,6 +66,10 @@ class Compiler:
 
 
 def cpu_compiler() -> Compiler:
+    if not hasattr(os, "getuid"):  # The kernels need POSIX threads, and the cache its owners.
+        raise FusedUnavailableError(
+            'fused kernels need Linux or macOS; pass backend="primitive" to choose the other'
+        )
     command = _command()
     version = _version(command)
     if not version:

@@ -115,15 +115,13 @@ class Loop:
             f"if (!{self.value(self.work.active)}) return;",
             *(f"const auto {name} = {value};" for value, name in self.before.items()),
             *(f"Sum sum{number};" for number in self.sums),
-            *(
-                self.in_blocks()
-                if self.late_values
-                else _elements("t.begin(), t.end()", self.early)
-            ),
+            *self.loops(),
             *(f"t.finish_sum({number}, sum{number});" for number in self.sums),
         ]
 
-    def in_blocks(self) -> list[str]:
+    def loops(self) -> list[str]:
+        if not self.late_values:
+            return _elements("t.begin(), t.end()", self.early)
         maxima = [name for found, name in self.names.items() if found.op == "block_max"]
         carried = {self.names[found]: "M" if found.is_truth else "V" for found in self.carried}
         keep = [f"{name}_kept[turn(i - from)] = {name};" for name in carried]
@@ -138,6 +136,36 @@ class Loop:
                 *_elements("from, to", fetch + self.late),
             ],
         )
+
+
+class DoubleLoop(Loop):
+    """For float64 weights: one element at a time, with the operations that scalars have."""
+
+    def vector(self, found: Node) -> str:
+        return self.value(found) if is_element(found) else self.hoisted(self.value(found))
+
+    def load(self, found: Node) -> str:
+        if found.attr == GRADIENT:
+            return self.define(found, f"{self.hoisted('t.gradient()')}.one(k)")
+        needed = self.vector(self.work.needed[found])
+        return self.define(found, f"{needed} ? {self.pointer(found.attr)}[k] : 0.0")
+
+    def apply(self, found: Node) -> str:
+        return self.define(found, operation(found, map(self.vector, found.args)))
+
+    def reduce(self, total: Sum, number: int) -> None:
+        self.sums.append(number)
+        self.early.append(
+            f"sum{number}.add({self.vector(total.left)}, {self.vector(total.right)});"
+        )
+
+    def store(self, store: Store) -> None:
+        when, value = self.vector(store.when), self.vector(store.value)
+        self.early.append(f"if ({when}) {self.pointer(store.slot, True)}[k] = {value};")
+
+    def loops(self) -> list[str]:
+        body = block("for (int64_t k = i; k < i + n; k++)", self.early)
+        return _elements("t.begin(), t.end()", body)
 
 
 def _elements(span: str, body: list[str]) -> list[str]:

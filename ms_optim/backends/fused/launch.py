@@ -20,7 +20,8 @@ from ms_optim.backends.generated import EagerCell
 from ms_optim.backends.gradients import Checked
 from ms_optim.language.nodes import Shape
 
-_KINDS = {ms.float32: 1, ms.float16: 2, ms.bfloat16: 3}  # As in native/basics.h; 0 is "absent".
+# As in native/basics.h; 0 is "absent".
+_KINDS = {ms.float32: 1, ms.float16: 2, ms.bfloat16: 3, ms.float64: 4}
 
 Form = tuple[Shape, str]  # A tensor's shape and dtype.
 Tensors = tuple[ms.Tensor, ...]

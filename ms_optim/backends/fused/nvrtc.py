@@ -16,7 +16,10 @@ from ms_optim.backends.fused.compilers import FusedUnavailableError
 _LIBRARIES = ("libnvrtc.so.11.2", "libnvrtc.so.11.1", "libnvrtc.so.12", "libnvrtc.so.13")
 _FLAGS = ("-std=c++17", "--fmad=false")  # Unfused, the results are the CPU's.
 _OLDEST_CARD = 60  # The first with atomic sums of doubles.
-_use_locale = ctypes.CFUNCTYPE(c_void_p, c_void_p)(("uselocale", ctypes.CDLL(None)))
+
+
+def _use_locale(locale: int | None) -> int | None:
+    return ctypes.CFUNCTYPE(c_void_p, c_void_p)(("uselocale", ctypes.CDLL(None)))(locale)
 
 
 @dataclass(frozen=True)

@@ -91,14 +91,14 @@ class _Dense(OpsRenderer):
         super().__init__(step, columns, elements)
 
     def call(self, works: Mapping[int, Work]) -> None:
-        emit_calls(self.step.source, self.layout, works, self.temporaries, self.step.program.ranks)
+        emit_calls(self.step.source, self.layout, works, self.temporaries, self.step.program)
 
 
 class PrimitiveBackend(Backend):
     """It has two steps: one for a gradient of every tensor, and a slower one that takes a mask."""
 
     name = "primitive"
-    needs_shapes = True
+    needs_shapes = can_be_exported = True
 
     def __init__(
         self, program: Program, weights: Sequence[ms.Parameter], scalars: Sequence[ms.Parameter]

@@ -61,10 +61,6 @@ def row_products(x: Tensor, y: Tensor) -> Tensor:
     return reshape(_product(reshape(x, (count, 1, -1)), reshape(y, (count, -1, 1))), (count, 1))
 
 
-def as_float32(x: Tensor) -> Tensor:
-    return cast(x, ms.float32)
-
-
 def _have_one_dtype(shapes: Sequence[Shape], dtypes: Sequence[object]) -> bool:
     return len(set(map(str, dtypes))) == 1
 

@@ -20,7 +20,7 @@ typedef unsigned long long uint64_t, uintptr_t;
 #endif
 
 constexpr int BLOCK = 128;
-enum Kind : int8_t { ABSENT, FLOAT32, FLOAT16, BFLOAT16 };
+enum Kind : int8_t { ABSENT, FLOAT32, FLOAT16, BFLOAT16, FLOAT64 };
 struct float16 { uint16_t bits; };
 struct bfloat16 { uint16_t bits; };
 

@@ -50,6 +50,9 @@ struct Gradient {
     if (kind == BFLOAT16) return ::load((const bfloat16*)data + start + i, n);
     return spread(0.0f);
   }
+  DEVICE double one(int64_t i) const {
+    return kind == FLOAT64 ? ((const double*)data)[start + i] : lane(load(i, 1).part[0], 0);
+  }
 };
 
 // One tensor and, in a pass, one chunk of it.

@@ -119,6 +119,7 @@ struct WideSum {
     low += widened(x, 0) * widened(y, 0);
     high += widened(x, 1) * widened(y, 1);
   }
+  DEVICE void add_one(double x) { low[0] += x; }
   DEVICE double total() const {
     Wide both = low + high;
     double result = 0;

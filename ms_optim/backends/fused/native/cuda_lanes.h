@@ -46,6 +46,7 @@ DEVICE Ints integers(Ints x) { return x; }
 struct WideSum {
   double sum = 0;
   DEVICE void add(double x, double y) { sum += x * y; }
+  DEVICE void add_one(double x) { sum += x; }
   DEVICE double total() const { return sum; }
 };
 

@@ -26,7 +26,7 @@ static struct Accessors {
 // In the order of `DTYPES` in memory.py.
 static const char* const DTYPE_NAMES[] = {"float32", "float16", "bfloat16", "float64", "int8",
                                           "uint8",   "int16",   "int32",    "int64"};
-constexpr int DTYPES = sizeof DTYPE_NAMES / sizeof *DTYPE_NAMES, FLOAT_DTYPES = 3, BATCH = 16;
+constexpr int DTYPES = sizeof DTYPE_NAMES / sizeof *DTYPE_NAMES, FLOAT_DTYPES = 4, FLOAT64 = 3, BATCH = 16;
 static const void* dtype_objects[DTYPES];  // Each dtype is one object.
 
 // `samples` has a tensor of each dtype.
@@ -75,7 +75,9 @@ struct Expected {
 
   const int64_t* shape() const { return &rank + 1; }
   const Expected* next() const { return (const Expected*)(shape() + rank); }
-  bool has_dtype(int found) const { return role == GRADIENT ? kind_of(found) : found == dtype; }
+  bool has_dtype(int found) const {
+    return found == dtype || (role == GRADIENT && found < FLOAT64);
+  }
   bool has_size(const int64_t* found, int64_t found_rank) const {
     return elements(found, found_rank) == elements(shape(), rank);
   }

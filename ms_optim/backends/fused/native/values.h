@@ -172,5 +172,6 @@ struct Sum {
     V x = first_lanes(left, n), y = first_lanes(right, n);
     UNROLL for (int k = 0; k < PARTS; k++) lanes.add(x.part[k], y.part[k]);
   }
+  DEVICE void add(double left, double right) { lanes.add_one(left * right); }
   DEVICE double own() const { return lanes.total(); }
 };
