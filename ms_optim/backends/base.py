@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import mindspore as ms
-import numpy as np
 
 from ms_optim._mindspore import is_exporting
 from ms_optim.backends import memory
@@ -64,8 +63,10 @@ class Backend(EagerCell):
     def __getattr__(self, name: str) -> Any:
         if name != "landings":  # Only graphs with sparse lookups need them.
             return super().__getattr__(name)
-        weights = self.checker.weights
-        arrays = (np.zeros(w.shape, precision_of(memory.DTYPE_NAMES[w.dtype])) for w in weights)
+        arrays = (  # Each graph asks for them, so they must take no memory until they are used.
+            memory.zeros(each.size, precision_of(memory.DTYPE_NAMES[each.dtype])).reshape(each.shape)
+            for each in self.checker.weights
+        )
         return self.__dict__.setdefault(name, tuple(map(memory.buffer, arrays)))
 
     def __call__(self, gradients: object) -> None:

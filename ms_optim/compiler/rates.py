@@ -54,7 +54,8 @@ def scale_in(scalars: Mapping[str, float]) -> float:
 class Numbers:
     """Collects the scalars that a step needs while it is traced."""
 
-    def __init__(self, rate: Number, is_coupled: bool) -> None:
+    def __init__(self, rate: Number, is_coupled: bool, is_float64: bool = False) -> None:
+        self._is_float64 = is_float64
         self.scalars: dict[str, Scalar] = {}
         self.fed: dict[Cell, Slot] = {}
         self.step = self.scalar("global_step", "int32", shape=(1,))
@@ -88,7 +89,7 @@ class Numbers:
         """Its value at the current step, or that many later."""
         step = self.step + ahead if ahead else self.step
         if isinstance(number, Live):
-            return self.scalar(number.name, number.dtype, number.first)
+            return self._live(number)
         if isinstance(number, LiveList):  # Loggers ask for step -1, and stock lists give the last.
             last = len(number.values) - 1
             index = F.where(step < 0, last, F.minimum(step, last))
@@ -99,6 +100,13 @@ class Numbers:
                 self.fed[number.cell] = value.node.attr
             return read(self.fed[number.cell])
         return number(step) if isinstance(number, Schedule) else Symbol(as_node(number))
+
+    def _live(self, number: Live) -> Symbol:
+        """float64 weights get all digits of the given number, until another is assigned."""
+        held = self.scalar(number.name, number.dtype, number.first)
+        if not self._is_float64:
+            return held
+        return F.where(held == float(np.array(number.first, number.dtype)), number.first, held)
 
     def _unscaled(self, rate: Number, group: int | None, ahead: int = 0) -> Symbol:
         if isinstance(rate, Live):
@@ -111,7 +119,7 @@ class Numbers:
             return self._unscaled(own, group) * self._scale
         if self._is_scheduled:
             return self._unscaled(self._rate, None) * self._scale
-        return self.scalar(RATE, "float32", first_value(self._rate))
+        return self._live(Live(RATE, first_value(self._rate)))
 
     def rate_stores(self, applies: Symbol) -> list[Store]:
         if not self._coupling:

@@ -112,7 +112,8 @@ def _at_run_time(number: float) -> Symbol:
 
 class _Tracer:
     def __init__(self, spec: Spec) -> None:
-        self.spec, self.numbers = spec, Numbers(spec.rate, spec.couples_rates)
+        precisions = {precision_of(tensor.variant.dtype) for tensor in spec.tensors}
+        self.spec, self.numbers = spec, Numbers(spec.rate, spec.couples_rates, "float64" in precisions)
         self.closes = ALWAYS  # This call ends an accumulation window.
         if spec.accumulate > 1:
             self.calls = self.numbers.scalar("accumulated_calls", "int32")
@@ -126,7 +127,6 @@ class _Tracer:
             )
         elif spec.loss_scale != 1:
             self.scale = _at_run_time(spec.loss_scale)
-        precisions = {precision_of(tensor.variant.dtype) for tensor in spec.tensors}
         self.gradients = {each: self.trace_gradient(each) for each in {"float32", *precisions}}
         self.applies = self.closes & self.finite
         if spec.takes_vetoes:

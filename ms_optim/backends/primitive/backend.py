@@ -29,7 +29,14 @@ from ms_optim.compiler.specialize import specialized
 
 _assert = ops.Assert()
 # Below these sizes, tensors of one shape are stacked: copies cost less than an op for each.
-_ALONE_FOR_SINGLE_OPS, _ALONE_FOR_A_STOCK_OP_ON_CPU = 1 << 16, 1 << 14
+_ALONE_FOR_SINGLE_OPS, _ALONE_AMONG_MANY, _ALONE_AMONG_FEW = 1 << 16, 1 << 14, 64
+_MANY_TENSORS = 512  # The time to compile an op for each grows faster than their number.
+
+
+def _alone_for_a_stock_op(program: Program) -> int:
+    if not devices.current().is_host:
+        return 0
+    return _ALONE_AMONG_MANY if len(program.members) >= _MANY_TENSORS else _ALONE_AMONG_FEW
 
 
 def _stock_calls(program: Program, timetable: Timetable) -> dict[int, StockCall]:
@@ -107,9 +114,8 @@ class PrimitiveBackend(Backend):
         complete = specialized(program, all_present=True)
         timetable = arrange(complete)
         calls = _stock_calls(complete, timetable)
-        for_stock_ops = _ALONE_FOR_A_STOCK_OP_ON_CPU if devices.current().is_host else 0
         alone_from = [
-            for_stock_ops if kernel in calls else _ALONE_FOR_SINGLE_OPS
+            _alone_for_a_stock_op(program) if kernel in calls else _ALONE_FOR_SINGLE_OPS
             for kernel in range(len(program.kernels))
         ]
         layout = Layout(program, alone_from)
