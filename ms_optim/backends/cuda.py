@@ -13,7 +13,7 @@ import numpy as np
 
 THREADS, WARP = 256, 32  # Of a block, as in native/cuda_lanes.h.
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
-_PORTABLE_AND_MAPPED = 3
+_PORTABLE_AND_MAPPED, _WITHOUT_TIMING = 3, 2
 
 
 @functools.cache
@@ -98,6 +98,13 @@ def queue_upload(target: int, array: np.ndarray, stream: int | None) -> None:
     _in_context("cuMemcpyHtoDAsync_v2", *places, c_size_t(array.nbytes), c_void_p(stream))
 
 
+def queue_copy(target: int, source: int, count: int, stream: int | None) -> None:
+    """Between the device and `pinned` memory, in either direction."""
+    if count:
+        places = c_void_p(target), c_void_p(source)
+        _in_context("cuMemcpyAsync", *places, c_size_t(count), c_void_p(stream))
+
+
 def queue_zeros(target: int, count: int, stream: int | None) -> None:
     _in_context("cuMemsetD8Async", c_void_p(target), 0, c_size_t(count), c_void_p(stream))
 
@@ -118,17 +125,38 @@ class Memory:
         queue_zeros(self.address, count, stream)
 
 
+def pinned(count: int) -> ctypes.Array[ctypes.c_char]:
+    """Bytes on the host that a kernel can use, and that a copy moves while the host goes on."""
+    runtime, address = ctypes.CDLL("libcudart.so.11.0"), c_void_p()
+    size = c_size_t(max(count, 1))
+    _in_context("cudaHostAlloc", byref(address), size, _PORTABLE_AND_MAPPED, library=runtime)
+    held = (ctypes.c_char * count).from_address(address.value or 0)
+    weakref.finalize(held, _free, "cudaFreeHost", address, runtime).atexit = False
+    return held
+
+
 class Signals:
     """Integers on the host that a kernel can write, so that reading them waits for nothing."""
 
     def __init__(self, count: int) -> None:
-        runtime, address = ctypes.CDLL("libcudart.so.11.0"), c_void_p()
-        size = c_size_t(8 * count)
-        _in_context("cudaHostAlloc", byref(address), size, _PORTABLE_AND_MAPPED, library=runtime)
-        weakref.finalize(self, _free, "cudaFreeHost", address, runtime).atexit = False
-        self.address = address.value or 0
-        self.values = (ctypes.c_int64 * count).from_address(self.address)
+        self.values = (ctypes.c_int64 * count).from_buffer(pinned(8 * count))
+        self.address = ctypes.addressof(self.values)
         self.values[:] = [0] * count
+
+
+class Event:
+    """A place in a stream that the host can wait for."""
+
+    def __init__(self) -> None:
+        self._handle = c_void_p()
+        _in_context("cuEventCreate", byref(self._handle), _WITHOUT_TIMING)
+        weakref.finalize(self, _in_context, "cuEventDestroy_v2", self._handle).atexit = False
+
+    def queue(self, stream: int | None) -> None:
+        _in_context("cuEventRecord", self._handle, c_void_p(stream))
+
+    def wait(self) -> None:
+        _in_context("cuEventSynchronize", self._handle)
 
 
 class Module:

@@ -98,8 +98,10 @@ class Layout:
     tensor of that size or more is a piece by itself, and smaller ones are stacked by shape.
     """
 
-    def __init__(self, program: Program, alone_from: Sequence[int] | None = None) -> None:
-        self._members = program.members
+    def __init__(
+        self, program: Program, alone_from: Sequence[int] | None = None, stays_on_host: bool = False
+    ) -> None:
+        self._members, self._stays_on_host = program.members, stays_on_host
         self.buckets: list[Bucket] = []
         self.places: list[Place] = []
         filling: dict[Hashable, Bucket] = {}
@@ -163,4 +165,5 @@ class Layout:
         else:
             start = place.offset
         holder = place.piece if slot.level is Level.ELEMENT else place.bucket
-        return Region(holder.buffers[slot], slice(start, start + length), slot.dtype)
+        span = slice(start, start + length)
+        return Region(holder.buffers[slot], span, slot.dtype, self._stays_on_host)

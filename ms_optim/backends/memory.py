@@ -12,6 +12,7 @@ import numpy as np
 
 from ms_optim import devices
 from ms_optim._mindspore import require_supported_numpy
+from ms_optim.language import host
 
 DTYPES = {
     "float32": ms.float32,
@@ -84,10 +85,7 @@ def from_float32(array: np.ndarray, dtype: str) -> np.ndarray:
     """Rounded to the nearest value of `dtype`, ties to even."""
     if dtype != "bfloat16":
         return np.asarray(array, held_as(dtype))
-    flat = np.ascontiguousarray(array, np.float32).reshape(-1)
-    bits = flat.view(np.uint32)
-    nearest = np.where(np.isnan(flat), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
-    return nearest.astype(np.uint16).view(numpy_dtype(dtype)).reshape(np.shape(array))
+    return host.bfloat16_bits(array).astype(np.uint16).view(numpy_dtype(dtype))
 
 
 def tensor_of(array: np.ndarray, dtype: str) -> ms.Tensor:

@@ -20,6 +20,7 @@ class Region:
     buffer: ms.Parameter
     span: slice
     dtype: str  # Of the values. Where ops lack bfloat16, the buffer holds its bits as int16.
+    stays_on_host: bool = False
 
     @property
     def bytes(self) -> int:
@@ -31,15 +32,16 @@ class Region:
         return values.view(memory.numpy_dtype(memory.held_as(self.dtype)))
 
     def write(self, values: np.ndarray) -> None:
-        bits = values.view(np.int16) if self.buffer.dtype == ms.int16 else values
-        transfer.write(self.buffer, bits, self.span)
+        held = memory.numpy_dtype(memory.DTYPE_NAMES[self.buffer.dtype])
+        is_bits = self.dtype in ("bfloat16", "int16")
+        transfer.write(self.buffer, values.view(held) if is_bits else values, self.span)
 
     def on_device(self, shape: Shape) -> ms.Tensor | None:
         """A tensor over its memory on a GPU, as a NumPy view is on the host.
 
         None on other devices, and where the launcher cannot reach into MindSpore's tensors.
         """
-        if not devices.current().is_cuda or 0 in shape:
+        if not devices.current().is_cuda or 0 in shape or self.stays_on_host:
             return None
         loaded = fused_or_none("auto", launcher)
         if loaded is None or not loaded.reads_tensors:

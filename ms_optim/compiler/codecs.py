@@ -12,6 +12,10 @@ from ms_optim.language.symbols import Symbol, Value, read
 
 MASTER = Slot("master", Level.ELEMENT)
 _SMALLEST_NORMAL = 2.0**-126
+# The spacing of a dtype's values above 1, and the power of two below which we take it to be even.
+_SPACINGS = {"bfloat16": (2.0**-7, 2.0**-100), "float16": (2.0**-10, 2.0**-14)}
+# Between two weights. With more, a code could come so near a neighbour as to round to it.
+_STEPS_OF_A_SPLIT = 253
 
 Writes = list[tuple[Slot, Value]]
 
@@ -30,6 +34,10 @@ class Plain:
     def slots(self) -> tuple[Slot, ...]:
         return (self.slot,)
 
+    @property
+    def format(self) -> str:
+        return self.slot.dtype
+
     def decode(self) -> Symbol:
         return read(self.slot)
 
@@ -42,48 +50,78 @@ class Plain:
 
 @dataclass(frozen=True)
 class Blockwise:
-    """A byte for each value, relative to the largest in its block.
+    """A byte for each value: a small float, relative to the largest in its block.
 
-    Signed values are `scale * (code / 127)**2` and non-negative ones `scale * (code / 255)**4`,
-    so a moment and the root of a second moment get about the same steps. Rounding is stochastic,
-    or a slow average would never move.
+    Unsigned codes span twice the exponents of signed ones, as a second moment does beside a first.
+    Rounding is stochastic, or a slow average would never move.
     """
 
     name: str
-    signed: bool
+    format: str  # "int8" or "uint8".
 
     @property
     def slots(self) -> tuple[Slot, ...]:
         return (
-            Slot(self.name, Level.ELEMENT, "int8" if self.signed else "uint8"),
+            Slot(self.name, Level.ELEMENT, self.format),
             Slot(f"{self.name} scale", Level.ELEMENT, per_block=True),
         )
 
     @property
-    def _top(self) -> int:
-        return 127 if self.signed else 255
+    def _top(self) -> float:
+        return formats.TOP - formats.OFFSETS[self.format]
 
     def decode(self) -> Symbol:
         codes, scale = map(read, self.slots)
-        root = codes * (1 / self._top)
-        return root * abs(root) * scale if self.signed else (root**2) ** 2 * scale
+        return formats.unpacked(codes, self.format) * (1 / self._top) * scale
 
     def encode(self, value: Value, seed: Symbol | None) -> Writes:
-        size = F.abs(value)
-        scale = formats.block_maximum(size)
-        root = F.sqrt(size * (1 / F.maximum(scale, _SMALLEST_NORMAL)))
+        scale = formats.block_maximum(F.abs(value))
+        # A little more, so that the largest value gets the top code, and decodes exactly.
+        factor = self._top * (1 + 2.0**-22) / F.maximum(scale, _SMALLEST_NORMAL)
         uniform = 0.5 if seed is None else formats.noise(seed)
-        code = F.floor((root if self.signed else F.sqrt(root)) * self._top + uniform)
-        # The block's largest value keeps the top code, so decoding and encoding again is exact.
-        code = F.where((size < scale) & (code < self._top), code, self._top)
-        if self.signed:
-            code = F.where(size > value, -code, code)
-        else:  # A second moment that fell to zero would blow up the update.
-            code = F.where(code < 1, size > 0, code)
-        return list(zip(self.slots, (code, scale)))
+        return list(zip(self.slots, (formats.packed(value * factor, uniform, self.format), scale)))
 
 
-Codec = Plain | Blockwise
+@dataclass(frozen=True)
+class Split:
+    """A master as its weight and one more byte, which says where it lies between two weights."""
+
+    dtype: str  # The weight's.
+    slots = (Slot("master", Level.ELEMENT, "int8"),)
+
+    @property
+    def format(self) -> str:
+        return f"beyond_{self.dtype}"
+
+    def _binade(self, weight: Value) -> Symbol:
+        return formats.binade(weight, _SPACINGS[self.dtype][1])
+
+    @property
+    def _step(self) -> float:
+        """Of a code, for weights from 1 to 2."""
+        return _SPACINGS[self.dtype][0] / _STEPS_OF_A_SPLIT
+
+    def decode(self) -> Symbol:
+        weight = read(weight_slot(self.dtype))
+        return weight + read(self.slots[0]) * self._step * self._binade(weight)
+
+    def dithered(self, value: Value, seed: Symbol) -> Symbol:
+        """Rounding this to the nearest code rounds `value` without bias."""
+        nearly_rounded = value * (1 + _SPACINGS[self.dtype][0] / 4)
+        return value + (formats.noise(seed) - 0.5) * self._step * self._binade(nearly_rounded)
+
+    def encode(self, value: Value, seed: None) -> Writes:
+        weight = formats.rounded(value, self.dtype)
+        rest = (value - weight) * formats.inverse_of_binade(self._binade(weight))
+        return [(self.slots[0], F.floor(rest * ((1 - 2.0**-20) / self._step) + 0.5))]
+
+
+Codec = Plain | Blockwise | Split
+SMALL_CODECS: tuple[Codec, ...] = (
+    Plain(Slot("", Level.ELEMENT, "bfloat16")),
+    *(Blockwise("", dtype) for dtype in formats.OFFSETS),
+    *map(Split, _SPACINGS),
+)
 
 
 def codec_of(state: State, dtype: str, precision: str) -> Codec:
@@ -97,7 +135,7 @@ def codec_of(state: State, dtype: str, precision: str) -> Codec:
     if dtype == "float32" or state.compress in ("never", "unsafe"):
         dtype = precision
     if dtype == "int8":
-        return Blockwise(name, signed=state.compress == "signed")
+        return Blockwise(name, "int8" if state.compress == "signed" else "uint8")
     return Plain(Slot(name, Level.ELEMENT, dtype))
 
 
@@ -108,24 +146,32 @@ def precision_of(dtype: str) -> str:
 
 @dataclass(frozen=True)
 class Weight:
-    """The parameter, with a float32 master if it has one."""
+    """The parameter, with a master of 24 or 32 bits if it has one."""
 
     dtype: str
-    has_master: bool
+    master_bits: int | None
 
     @property
     def precision(self) -> str:
         return precision_of(self.dtype)
 
+    @property
+    def master(self) -> Plain | Split | None:
+        return {None: None, 24: Split(self.dtype), 32: Plain(MASTER)}[self.master_bits]
+
     def decode(self) -> Symbol:
         own = read(weight_slot(self.dtype))
-        if not self.has_master:
-            return own
+        if not isinstance(self.master, Plain):
+            return self.master.decode() if self.master else own
         # A master that does not round to the weight is stale: the user has set the weight.
         master = read(MASTER)
         return F.where(formats.rounded(master, self.dtype) == own, master, own)
 
     def encode(self, value: Value, seed: Symbol | None) -> Writes:
-        if self.has_master:
-            return [(MASTER, value), (weight_slot(self.dtype), value)]
-        return Plain(weight_slot(self.dtype)).encode(value, seed)
+        own = weight_slot(self.dtype)
+        if self.master is None:
+            return Plain(own).encode(value, seed)
+        if isinstance(self.master, Plain):
+            return [(MASTER, value), (own, value)]
+        value = value if seed is None else self.master.dithered(value, seed)
+        return [*self.master.encode(value, None), (own, formats.rounded(value, self.dtype))]

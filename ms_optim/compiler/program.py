@@ -139,3 +139,4 @@ class Program:
     ranks: int = 1
     asked: tuple[Mapping[str, Node], ...] = ()  # The rows without what a subclass's hooks supply.
     rate: Node | None = None  # The optimizer's own, unless nothing can use or see it.
+    closes: Node = TRUE  # Whether this call ends a window of accumulation.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from ms_optim.compiler.codecs import MASTER, Codec, Plain, Weight, codec_of
+from ms_optim.compiler.codecs import Codec, Split, Weight, codec_of
 from ms_optim.compiler.program import Kept, Kernel, Store, store
 from ms_optim.compiler.spec import Variant
 from ms_optim.language import nodes
@@ -15,7 +15,7 @@ from ms_optim.language.rule import Scope, State, traced
 from ms_optim.language.symbols import Symbol, Value, as_number
 from ms_optim.rules.modifiers import modified
 
-_MASTER = Kept(State("master", attribute="master_weights"), Plain(MASTER))
+MASTER_STATE = State("master", attribute="master_weights")
 
 
 def trace_rule(
@@ -35,7 +35,7 @@ def trace_rule(
     that are `spared` keep their weight and state.
     """
     settings = {**dict(variant.flags), **values}
-    rule, weight = modified(variant.rule, settings), Weight(variant.dtype, variant.has_master)
+    rule, weight = modified(variant.rule, settings), Weight(variant.dtype, variant.master_bits)
     kept = [
         Kept(
             state,
@@ -66,7 +66,7 @@ def trace_rule(
         stores += _state_stores(each.codec, states[name], seed, when)
     terms = terms_of_totals(functions)
     recorded = nodes.walk([*(each.value for each in stores), *terms.values()])
-    kept += [*own, *[_MASTER] * weight.has_master]
+    kept += [*own, *([Kept(MASTER_STATE, weight.master)] if weight.master else [])]
     uses_matrices = any(found.op == "matrix" for found in recorded)
     reads_t = values["t"].node in recorded
     return Kernel(weight, tuple(kept), tuple(stores), terms, average, uses_matrices, reads_t)
@@ -90,4 +90,5 @@ def _state_stores(codec: Codec, value: Value, seed: Symbol | None, when: Symbol)
             value, when = chosen, when & condition
         elif condition.node.level <= Level.TENSOR and chosen.node is old:
             value, when = otherwise, when & ~condition
+    assert not isinstance(codec, Split)
     return [store(slot, encoded, when) for slot, encoded in codec.encode(value, seed)]

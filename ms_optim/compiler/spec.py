@@ -70,7 +70,7 @@ class Variant:
     flags: tuple[tuple[str, Hashable], ...]
     numbers: tuple[str, ...]
     dtype: str = "float32"
-    has_master: bool = False
+    master_bits: int | None = None
     state_dtype: str = "float32"
     is_lazy: bool = False  # It spares the rows that a RowTensor gradient leaves out.
 
@@ -106,6 +106,7 @@ class Spec:
     takes_vetoes: bool = False  # A kernel may set the scalar "veto", which drops the update.
     couples_rates: bool = True  # Setting the optimizer's rate scales every group's.
     supplied: tuple[str, ...] = ()  # Settings that ops write before each step, one for each row.
+    in_turns: bool = False
 
     @property
     def needs_norm(self) -> bool:

@@ -6,8 +6,9 @@ A kernel reads its settings as data at no cost. MindSpore's ops pay a pass over 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -34,6 +35,22 @@ def specialized(program: Program, all_present: bool) -> Program:
     return replace(program, kernels=tuple(kernels))
 
 
+def without_update(program: Program) -> Program:
+    """What a call does that only adds its gradients to a window."""
+    known = {program.closes: FALSE}
+    return replace(
+        program,
+        kernels=tuple(_kernel(kernel, dict(known)) for kernel in program.kernels),
+        stores=_stores(program.stores, known),
+    )
+
+
+def _stores(stores: Iterable[Store], known: dict[Node, Node]) -> tuple[Store, ...]:
+    simple = partial(nodes.fold, values=known, apply=_rebuilt)
+    made = (Store(each.slot, simple(each.value), simple(each.when)) for each in stores)
+    return tuple(each for each in made if each.when is not FALSE)
+
+
 def _shared_settings(program: Program, kernel: int) -> dict[Node, Node]:
     numbers = {member.row for member in program.members if member.kernel == kernel}
     first, *others = (program.settings[number] for number in numbers)
@@ -45,19 +62,15 @@ def _shared_settings(program: Program, kernel: int) -> dict[Node, Node]:
 
 
 def _kernel(kernel: Kernel, known: dict[Node, Node]) -> Kernel:
-    def simple(root: Node) -> Node:
-        return nodes.fold(root, known, _rebuilt)
-
     def per_tensor(term: Node) -> Node:
         return (
             term if term.level is Level.TENSOR else F.where(Symbol(PRESENT), Symbol(term), 0).node
         )
 
-    stores = (Store(each.slot, simple(each.value), simple(each.when)) for each in kernel.stores)
     return replace(
         kernel,
-        stores=tuple(each for each in stores if each.when is not FALSE),
-        terms={total: per_tensor(simple(term)) for total, term in kernel.terms.items()},
+        stores=_stores(kernel.stores, known),
+        terms={total: per_tensor(simplified(term, known)) for total, term in kernel.terms.items()},
     )
 
 

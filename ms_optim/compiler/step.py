@@ -30,6 +30,7 @@ from ms_optim.compiler.program import (
 from ms_optim.compiler.rates import Numbers
 from ms_optim.compiler.rule import extended, trace_rule
 from ms_optim.compiler.spec import Row, Spec, Variant
+from ms_optim.compiler.turns import in_turns
 from ms_optim.language.functions import F, RuleFunctions, terms_of_totals
 from ms_optim.language.nodes import Level, Node, Slot
 from ms_optim.language.rule import State
@@ -92,7 +93,7 @@ def trace(spec: Spec) -> Program:
     settings = tuple({**row, **tracer.supplied(number)} for number, row in enumerate(asked))
     kernels, stores = tuple(map(tracer.kernel, variants)), tuple(tracer.step_stores())
     scalars = tuple(tracer.numbers.scalars.values())
-    return Program(
+    program = Program(
         kernels,
         scalars,
         tuple(members),
@@ -102,7 +103,9 @@ def trace(spec: Spec) -> Program:
         spec.ranks,
         asked,
         rate,
+        tracer.closes.node,
     )
+    return in_turns(program) if spec.in_turns else program
 
 
 def _at_run_time(number: float) -> Symbol:
@@ -113,7 +116,10 @@ def _at_run_time(number: float) -> Symbol:
 class _Tracer:
     def __init__(self, spec: Spec) -> None:
         precisions = {precision_of(tensor.variant.dtype) for tensor in spec.tensors}
-        self.spec, self.numbers = spec, Numbers(spec.rate, spec.couples_rates, "float64" in precisions)
+        self.spec, self.numbers = (
+            spec,
+            Numbers(spec.rate, spec.couples_rates, "float64" in precisions),
+        )
         self.closes = ALWAYS  # This call ends an accumulation window.
         if spec.accumulate > 1:
             self.calls = self.numbers.scalar("accumulated_calls", "int32")

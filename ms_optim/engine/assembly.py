@@ -19,6 +19,7 @@ from ms_optim.engine.built import Built
 from ms_optim.engine.rates import Rates
 from ms_optim.engine.runner import Runner
 from ms_optim.engine.sharding.runner import ShardedRunner
+from ms_optim.state.compact import parts_of
 from ms_optim.state.counts import Counts
 from ms_optim.state.entries import Derived, Role, Stored
 from ms_optim.state.saved import AVERAGED_KEY, FORMAT, FORMAT_KEY, GROUP_PREFIX, identity
@@ -69,6 +70,11 @@ class Assembled:
         return owner
 
     @cached_property
+    def _compacted(self) -> list[Stored]:
+        is_compact = self.built.request.options["compact_checkpoints"]
+        return [entry for entry in self.stored if is_compact and not entry.is_shared]
+
+    @cached_property
     def entries(self) -> Sequence[Stored | Derived]:
         request = self.built.request
         groups = (
@@ -79,6 +85,7 @@ class Assembled:
         refuse = partial(self.averaging.refuse, "a checkpoint of the optimizer")
         return [
             *self.stored,
+            *(part for entry in self._compacted for part in parts_of(entry)),
             *readout.stock_state(self.built, self.counts),
             *groups,
             *identity(request.declaration.name, refuse),
@@ -91,7 +98,8 @@ class Assembled:
     @cached_property
     def listed(self) -> dict[str, ms.Parameter]:
         """What checkpoints hold, apart from the weights."""
-        saved = (key for key, each in self.windows.items() if each.entry.role is not Role.UNSAVED)
+        left_out = {*self._compacted, *(each for each in self.entries if each.role is Role.UNSAVED)}
+        saved = (key for key, each in self.windows.items() if each.entry not in left_out)
         return {**self.built.scalars.saved, **{key: self.windows[key] for key in saved}}
 
     @cached_property

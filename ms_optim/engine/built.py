@@ -10,16 +10,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import mindspore as ms
 import numpy as np
 
 from ms_optim.backends import memory
 from ms_optim.backends.base import Backend
 from ms_optim.backends.fallback import fused_or_none
 from ms_optim.backends.fused.backend import FusedBackend
+from ms_optim.backends.fused.offload import OffloadedBackend
 from ms_optim.backends.gradients import stand_in_for
 from ms_optim.backends.primitive.backend import PrimitiveBackend
-from ms_optim.compiler.codecs import MASTER
+from ms_optim.compiler.codecs import Split
 from ms_optim.compiler.program import Kept, Program, Runs
+from ms_optim.compiler.rule import MASTER_STATE
+from ms_optim.compiler.specialize import without_update
 from ms_optim.compiler.step import MISSED, UPDATES, trace
 from ms_optim.devices import FLOAT_DTYPES
 from ms_optim.engine.sharding.partition import NOTHING, load_of, partition
@@ -41,6 +45,7 @@ class Built:
     scalars: Scalars
     backend: Backend
     stored: Sequence[Stored] = ()
+    accumulator: Backend | None = None  # For the calls that do not update, if that saves work.
     first_new: int = 0  # The parameters before this one were an earlier build's.
 
 
@@ -58,14 +63,25 @@ def build(
     weights = [
         each if each.dtype in FLOAT_DTYPES else stand_in_for(each) for _, each in request.parameters
     ]
-    parts = program, weights, list(scalars.values())
-    fused = fused_or_none(request.options["backend"], lambda: FusedBackend(*parts))
-    built = Built(
-        request, program, ranks, runs, scalars, PrimitiveBackend(*parts) if fused is None else fused
-    )
+    backend, accumulator = _backends(request.options, program, weights, list(scalars.values()))
+    built = Built(request, program, ranks, runs, scalars, backend, accumulator=accumulator)
     stored = [entry for index in range(len(program.members)) for entry in _state_of(built, index)]
     _fill(stored, earlier)
     return replace(built, stored=stored, first_new=len(earlier.program.members) if earlier else 0)
+
+
+def _backends(
+    options: Settings, program: Program, weights: list[ms.Parameter], scalars: list[ms.Parameter]
+) -> tuple[Backend, Backend | None]:
+    if options["offload"]:
+        return OffloadedBackend(program, weights, scalars), None
+    fused = fused_or_none(options["backend"], lambda: FusedBackend(program, weights, scalars))
+    backend = PrimitiveBackend(program, weights, scalars) if fused is None else fused
+    # A kernel can leave out a pass by itself, but ops run whatever their inputs hold.
+    has_ops = any(kernel.whole_tensors for kernel in program.kernels)
+    if options["accumulate"] == 1 or program.ranks > 1 or not has_ops:
+        return backend, None
+    return backend, type(backend)(without_update(program), weights, scalars, backend.layout)
 
 
 def _shared_out(
@@ -104,7 +120,9 @@ def _state_of(built: Built, index: int) -> Iterator[Stored]:
             kept.codec,
             {each: built.backend.layout.region(index, each) for each in kept.codec.slots},
             index,
-            partial(memory.to_numpy, parameter) if slot == MASTER else partial(float, first),
+            partial(memory.to_numpy, parameter)
+            if kept.state is MASTER_STATE
+            else partial(float, first),
             *in_checkpoints(kept, built.request.group_of_each[index].declaration.imports, settings),
             is_common=kept.state.per == "step",
             runs=runs,
@@ -133,7 +151,7 @@ def _fill(entries: Sequence[Stored], earlier: Built | None) -> None:
         if entry.key in known:
             entry.write_own(known[entry.key].read_own())
             continue
-        first = entry.initial()
+        first = 0 if isinstance(entry.codec, Split) else entry.initial()
         if earlier and MISSED in entry.places:
             first = earlier.scalars.global_step
         elif entry.is_common:

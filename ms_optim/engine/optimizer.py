@@ -62,8 +62,10 @@ class Optimizer(Attributes):
         skip_nonfinite: Drop an update whose gradients hold inf or NaN, and count it in
             `opt.skipped_steps`.
         master_weights: Update float16 and bfloat16 parameters through a float32 copy.
-        state_dtype: How moments and the like are stored: `"float32"`, `"bfloat16"` or `"int8"`.
-        seed: Seeds the random rounding of `state_dtype` and of bfloat16 weights without a master.
+        master_bits: With 24, a master is its weight and one more byte, in place of four more.
+        compact_checkpoints: Save small state and 24-bit masters as they lie, and not as float32.
+        offload: On a GPU, keep state and masters on the host, and update the weights there.
+        seed: Seeds the random rounding of state and weights that have fewer than 32 bits.
         shard: Under `msrun`, each rank keeps and updates only its share of the state.
         maximize: Negate the gradient. Weight decay still shrinks the weights.
         grad_centralization: Subtract from the gradient its mean over all axes but the first (Yong
@@ -81,6 +83,7 @@ class Optimizer(Attributes):
         ema: Keep a moving average: `average += (1 - ema) * (weight - average)`.
         ema_warmup: In update `n`, limit `ema` to `(1 + n) / (10 + n)`, as TensorFlow does.
         ema_start: Start the average from the `"weights"` at the first update, or from `"zeros"`.
+        state_dtype: How moments and the like are stored: `"float32"`, `"bfloat16"` or `"int8"`.
 
     Example:
         >>> w = ms.Parameter([1.0, -2.0], "w")
@@ -185,7 +188,9 @@ class Optimizer(Attributes):
         new = self._build(request, earlier)
         with uninterrupted():
             self._swap_in(request, new)
-            earlier.backend.retire()  # Or a graph compiled for it would train on abandoned state.
+            for backend in (earlier.backend, earlier.accumulator):
+                if backend is not None:  # Or a graph compiled for it would train abandoned state.
+                    backend.retire()
 
     def __call__(self, *args: object, **kwargs: object) -> Tensor:
         # In GRAPH_MODE a Cell would compile itself, at a cost quadratic in the gradients' number.

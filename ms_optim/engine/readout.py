@@ -10,15 +10,14 @@ import mindspore as ms
 import numpy as np
 
 from ms_optim.backends import memory
-from ms_optim.compiler.codecs import MASTER, weight_slot
+from ms_optim.compiler.codecs import weight_slot
 from ms_optim.compiler.program import setting
 from ms_optim.compiler.step import UPDATES
 from ms_optim.devices import FLOAT_DTYPES
 from ms_optim.engine.built import Built
 from ms_optim.engine.sharding.messages import gather_on_host
-from ms_optim.language import formats, host, nodes
+from ms_optim.language import host, nodes
 from ms_optim.language.nodes import Node, Slot
-from ms_optim.language.symbols import read
 from ms_optim.settings.groups import Group
 from ms_optim.settings.request import value_of_cell
 from ms_optim.state.counts import Counts
@@ -148,13 +147,6 @@ def averaged_weights(built: Built) -> dict[int, np.ndarray]:
         given[nodes.load(weight_slot(kernel.weight.dtype))] = weights.astype(
             kernel.weight.precision
         )
-        if kernel.weight.has_master and nodes.load(MASTER) in given:  # NumPy cannot round so.
-            rounded = memory.from_float32(
-                np.asarray(given[nodes.load(MASTER)]), kernel.weight.dtype
-            )
-            given[formats.rounded(read(MASTER), kernel.weight.dtype).node] = memory.to_numpy(
-                rounded
-            )
         averages[index] = np.broadcast_to(host.evaluate(kernel.average, given), weights.shape)
     if built.runs:
         runs = [built.runs[index] for index in averages]

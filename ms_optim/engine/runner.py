@@ -12,11 +12,31 @@ from ms_optim.backends.generated import EagerCell
 from ms_optim.engine.built import Built
 
 
+class _ByWindow(EagerCell):
+    """The whole step for a window's last call, and a cheaper one for the others."""
+
+    def __init__(self, built: Built) -> None:
+        super().__init__(
+            update=built.backend,
+            accumulate=built.accumulator,
+            calls=built.scalars["accumulated_calls"],
+            last=built.request.options["accumulate"] - 1,
+        )
+
+    def construct(self, gradients: Sequence[ms.Tensor | None]) -> ms.Tensor:
+        if self.calls < self.last:
+            return self.accumulate(gradients)
+        return self.update(gradients)
+
+    def __call__(self, gradients: object) -> None:
+        (self.accumulate if self.calls.asnumpy() < self.last else self.update)(gradients)
+
+
 class Runner(EagerCell):
     def __init__(self, built: Built) -> None:
         scalars = built.scalars
         super().__init__(
-            backend=built.backend,
+            backend=built.backend if built.accumulator is None else _ByWindow(built),
             step=scalars["global_step"],
             schedules=tuple(built.program.fed),
             values=tuple(scalars[slot.name] for slot in built.program.fed.values()),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TypeAlias
 
 import mindspore as ms
@@ -10,6 +11,8 @@ from mindspore import nn, ops
 from ms_optim.engine.batch_norm import StatisticsKeeper, statistics_of
 from ms_optim.engine.interrupts import uninterrupted
 from ms_optim.engine.optimizer import Optimizer
+from ms_optim.engine.releasing import Releaser
+from ms_optim.settings import checks
 
 Outputs: TypeAlias = ms.Tensor | tuple[ms.Tensor, ...]
 
@@ -26,6 +29,8 @@ class TrainStep(nn.TrainOneStepCell):
             predictions.
         optimizer: An optimizer of this library.
         loss_fn: Takes the predictions and the last input.
+        release_gradients: In PyNative, update parameters during the backward pass and free their
+            gradients. What needs all gradients at once, such as `clip_norm`, is refused.
 
     Example:
         >>> net = nn.Dense(2, 1, weight_init="zeros", bias_init="zeros")
@@ -36,7 +41,12 @@ class TrainStep(nn.TrainOneStepCell):
     """
 
     def __init__(
-        self, network: nn.Cell, optimizer: Optimizer, loss_fn: nn.Cell | None = None
+        self,
+        network: nn.Cell,
+        optimizer: Optimizer,
+        loss_fn: nn.Cell | None = None,
+        *,
+        release_gradients: bool = False,
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be one of ms_optim's, got {type(optimizer).__name__}")
@@ -51,10 +61,14 @@ class TrainStep(nn.TrainOneStepCell):
             )
         statistics = statistics_of(network) if "skipped_steps" in optimizer._built.scalars else []
         self.__dict__["keeper"] = StatisticsKeeper(statistics) if statistics else None
+        releases = checks.flag("release_gradients", release_gradients)
+        self.__dict__["releaser"] = Releaser(optimizer, self.reducer_flag) if releases else None
         self.accumulates = "accumulated_calls" in optimizer._built.scalars
         self.differentiate = ms.value_and_grad(self.losses, None, self.weights, has_aux=True)
 
     def __call__(self, *inputs: object, **named: object) -> Outputs:
+        if self.releaser is not None:
+            self.releaser.check()
         with uninterrupted():
             return super().__call__(*inputs, **named)
 
@@ -64,6 +78,8 @@ class TrainStep(nn.TrainOneStepCell):
         return self.optimizer.scale_loss(loss), outputs
 
     def construct(self, *inputs: object) -> Outputs:
+        if self.releaser is not None:
+            return self.releaser.step(partial(self.differentiate, *inputs))[1]
         before = None if self.keeper is None else self.keeper.read()
         (_, outputs), gradients = self.differentiate(*inputs)
         done = self.optimizer(self.grad_reducer(gradients))

@@ -33,7 +33,7 @@ class Adam(Optimizer, nn.Adam):
         loss_scale: What the gradients are divided by.
         use_amsgrad: Divide by the greatest `v` so far, `opt.vhat` (Reddi et al., 2018).
         use_lazy: Update only the rows of a sparse gradient, as `LazyAdam` does.
-        use_offload: Keep the state on the host. Only on CPU, where it lies there anyway.
+        use_offload: `offload=True` on a GPU. On CPU the state lies on the host anyway.
         eps_after_correction: Add `eps` to the root of the corrected `v`, as torch does.
         decoupled_weight_decay: Shrink the weights by `lr * weight_decay`, and leave `g` alone.
         **options: The keywords of `ms_optim.Optimizer`.
@@ -61,7 +61,7 @@ class Adam(Optimizer, nn.Adam):
         use_amsgrad: bool = False,
         *,
         use_lazy: bool = False,
-        use_offload: drop_in.Offload = False,
+        use_offload: bool = False,
         eps_after_correction: bool = False,
         decoupled_weight_decay: bool = False,
         **options: Unpack[drop_in.Options],

@@ -1,29 +1,14 @@
 """The arguments and habits that the drop-ins for `mindspore.nn` have in common."""
 
 from abc import ABCMeta
-from typing import Annotated
 
 from mindspore import nn
 
-from ms_optim import devices
-from ms_optim.settings.checks import flag
 from ms_optim.settings.declaration import Imports, Stock, StockState
 from ms_optim.settings.options import LossScale
 from ms_optim.settings.options import OptionsButLossScale as Options
 
-__all__ = ["Imports", "LossScale", "Offload", "Options", "Stock", "StockState"]
-
-
-def _offload(name: str, value: object) -> bool:
-    if flag(name, value) and not devices.current().is_host:
-        raise ValueError(
-            f"{name}=True is not supported on {devices.current().name}: "
-            "state_dtype and shard save device memory instead"
-        )
-    return bool(value)
-
-
-Offload = Annotated[bool, _offload]
+__all__ = ["Imports", "LossScale", "Options", "Stock", "StockState"]
 
 
 def beta_power(name: str, shape: tuple[int, ...] = ()) -> StockState:

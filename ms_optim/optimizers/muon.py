@@ -5,23 +5,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from mindspore import Tensor
-
 from ms_optim.arguments import Beta, NonNegative, Options, Params, Positive, Unpack
 from ms_optim.engine.optimizer import Optimizer
 from ms_optim.language import Described, Functions, Scope, Settings, State, X, with_settings
 from ms_optim.optimizers.adam import AdamW
+from ms_optim.rules import newton_schulz
 from ms_optim.rules.moments import average, moment_states
-from ms_optim.rules.stacks import as_matrices, gram, is_matrix, matrix_shape, plus_identity, product
+from ms_optim.rules.stacks import is_matrix, matrix_shape, squarable
 from ms_optim.settings import checks
 
-Coefficients = tuple[float, float, float]
 _Steps = Annotated[int, checks.integer(at_least=1, at_most=99)]  # Each is written out in the graph.
-_Coefficients = Annotated[Sequence[float], checks.numbers(*[checks.FINITE] * 3)]
 
-# Steps between two Gram matrices of the iterate itself. Rounding can leave a Gram matrix with a
-# negative eigenvalue, which each step multiplies by about 12; five steps keep it harmless.
-_LONGEST_RUN = 5
+
+def _coefficients(name: str, value: object) -> object:
+    check = checks.one_of("polar_express") if isinstance(value, str) else _THREE_NUMBERS
+    return check(name, value)
+
+
+_THREE_NUMBERS = checks.numbers(*[checks.FINITE] * 3)
+_Coefficients = Annotated[Sequence[float] | str, _coefficients]
 
 
 class Muon(Optimizer):
@@ -49,7 +51,8 @@ class Muon(Optimizer):
         weight_decay: Applies to all parameters, including those of norm layers.
         momentum: The decay of `m`, which is `opt.momentum_buffer`.
         nesterov: Look ahead along the momentum.
-        ns_coefficients: `(a, b, c)`.
+        ns_coefficients: `(a, b, c)`, or `"polar_express"` for those of Amsel et al. (2025), which
+            differ from step to step and bring `x` nearer to orthogonal.
         eps: The least norm that `x` is divided by.
         ns_steps: The number of Newton-Schulz steps.
         adjust_lr_fn: None or `"original"` for `s = sqrt(max(1, rows / columns))`, which wants a
@@ -58,6 +61,8 @@ class Muon(Optimizer):
         beta1: For vectors: the decay of `opt.exp_avg`.
         beta2: For vectors: the decay of `opt.exp_avg_sq`.
         adamw_eps: For vectors: AdamW's `eps`.
+        experts: Take a parameter of three dimensions for a stack of matrices, and treat each as
+            a parameter of its own. A group can set it.
         **options: The keywords of `ms_optim.Optimizer`.
 
     Example:
@@ -83,6 +88,8 @@ class Muon(Optimizer):
         beta1: Beta = 0.9,
         beta2: Beta = 0.999,
         adamw_eps: NonNegative = 1e-8,
+        *,
+        experts: bool = False,
         **options: Unpack[Options],
     ) -> None:
         super().configure(locals())
@@ -96,10 +103,12 @@ class Muon(Optimizer):
     def settings_for(settings: Settings, parameter: Described) -> Settings:
         if not is_matrix(parameter.shape):
             return {"is_vector": True}
-        rows, columns = matrix_shape(parameter.shape)
+        is_stack = settings["experts"] and len(parameter.shape) == 3
+        rows, columns = matrix_shape(parameter.shape[is_stack:])
+        factor = math.sqrt(max(1, rows / columns))
         if settings["adjust_lr_fn"] == "match_rms_adamw":
-            return {"is_vector": False, "shape_factor": 0.2 * math.sqrt(max(rows, columns))}
-        return {"is_vector": False, "shape_factor": math.sqrt(max(1, rows / columns))}
+            factor = 0.2 * math.sqrt(max(rows, columns))
+        return {"is_vector": False, "experts": is_stack, "shape_factor": factor}
 
     @staticmethod
     def rule(F: Functions, p: X, g: X, s: Scope) -> X:
@@ -107,44 +116,11 @@ class Muon(Optimizer):
             return AdamW.rule(F, p, g, with_settings(s, eps=s.adamw_eps, amsgrad=False))
         s.momentum_buffer = m = average(s.momentum_buffer, g, s.momentum)
         direction = average(m, g, s.momentum) if s.nesterov else m
-        unit, coefficients = _monic(s.ns_coefficients)
-        direction = direction * (unit / F.maximum(F.norm(direction), s.eps))
-        direction = F.matrix(newton_schulz, direction, settings=(coefficients, s.ns_steps))
-        return p * (1 - s.lr * s.weight_decay) - s.lr * s.shape_factor / unit * direction
-
-
-def _monic(coefficients: Coefficients) -> tuple[float, Coefficients]:
-    """A factor for `x`, with which the same iteration has `c = 1` and so one operation fewer."""
-    a, b, c = coefficients
-    return (c**0.25, (a, b / c**0.5, 1.0)) if c > 0 else (1.0, coefficients)
-
-
-def newton_schulz(stack: Tensor, coefficients: Coefficients, steps: int) -> Tensor:
-    """`x = (a + b A + c A^2) x`, `steps` times, where `A` is `x x^T` on the smaller side.
-
-    A step costs two products of `x`'s size and one of `A`'s, or four of `A`'s size if it is taken
-    on `A` alone. The second way is cheaper once one side is 1.5 times the other.
-    """
-    x = as_matrices(stack)
-    axis = 1 if x.shape[1] <= x.shape[2] else 2
-    run = _LONGEST_RUN if 2 * x.shape[3 - axis] > 3 * x.shape[axis] else 1
-    for done in range(0, steps, run):
-        factor = _factor_of_steps(gram(x, axis), coefficients, min(run, steps - done))
-        x = product(factor, x) if axis == 1 else product(x, factor)
-    return x.reshape(stack.shape)
-
-
-def _factor_of_steps(square: Tensor, coefficients: Coefficients, steps: int) -> Tensor:
-    """What `steps` steps multiply `x` by, given its Gram matrix. All these matrices commute."""
-    factor = _polynomial(square, coefficients)
-    total = factor
-    for _ in range(steps - 1):
-        square = product(product(factor, square), factor)
-        factor = _polynomial(square, coefficients)
-        total = product(total, factor)
-    return total
-
-
-def _polynomial(square: Tensor, coefficients: Coefficients) -> Tensor:
-    a, b, c = coefficients
-    return plus_identity(product(square, plus_identity(square if c == 1 else square * c, b)), a)
+        before, steps, after = newton_schulz.plan(s.ns_coefficients, s.ns_steps)
+        if s.experts:
+            values = squarable(F, direction), s.eps
+            direction = F.matrix(newton_schulz.of_experts, *values, settings=(before, steps))
+        else:
+            direction = direction * (before / F.maximum(F.norm(direction), s.eps))
+            direction = F.matrix(newton_schulz.iterated, direction, settings=(steps,))
+        return p * (1 - s.lr * s.weight_decay) - s.lr * s.shape_factor * after * direction

@@ -7,6 +7,7 @@ import os
 from collections.abc import Container
 from typing import Annotated, TypedDict, get_args, get_type_hints
 
+from ms_optim import devices
 from ms_optim.language.rule import Settings
 from ms_optim.settings import checks
 from ms_optim.settings.checks import Scheduled, flag, integer, one_of, optional
@@ -32,7 +33,7 @@ LossScale = Annotated[float | DynamicLossScale, _loss_scale, 1.0]
 
 
 class _Modifiers(TypedDict, total=False):
-    """They change the rule, and a group can override them."""
+    """They change the rule or its state, and a group can override them."""
 
     maximize: Annotated[bool, flag, False]
     grad_centralization: Annotated[bool, flag, False]
@@ -44,6 +45,7 @@ class _Modifiers(TypedDict, total=False):
     ema: Annotated[Scheduled | None, optional(checks.FRACTION), None]
     ema_warmup: Annotated[bool, flag, False]
     ema_start: Annotated[str, one_of("weights", "zeros"), "weights"]
+    state_dtype: Annotated[str, one_of("float32", "bfloat16", "int8"), "float32"]
 
 
 class OptionsButLossScale(_Modifiers, total=False):
@@ -55,7 +57,9 @@ class OptionsButLossScale(_Modifiers, total=False):
     accumulate: Annotated[int, integer(at_least=1), 1]
     skip_nonfinite: Annotated[bool, flag, False]
     master_weights: Annotated[bool, flag, True]
-    state_dtype: Annotated[str, one_of("float32", "bfloat16", "int8"), "float32"]
+    master_bits: Annotated[int, one_of(24, 32), 32]
+    compact_checkpoints: Annotated[bool, flag, False]
+    offload: Annotated[bool, flag, False]
     seed: Annotated[int, integer(at_least=0), 0]
     shard: Annotated[bool, flag, False]
 
@@ -88,6 +92,17 @@ def read_options(given: Settings) -> Settings:
     }
     if isinstance(options["loss_scale"], DynamicLossScale):
         options["skip_nonfinite"] = True
+    if options["master_bits"] != 32 and not options["master_weights"]:
+        raise ValueError("master_bits is the size of a master, so it needs master_weights=True")
+    if options["offload"] and devices.current().is_host:
+        raise ValueError("on CPU the state lies on the host already, so leave offload out")
+    if given.get("use_offload") is True and not devices.current().is_host:  # The stock Adam's.
+        options["offload"] = True
+    if options["offload"] and options["backend"] == "primitive":
+        raise ValueError("offload runs the fused kernel on the host, so it needs backend='fused'")
+    for name in ("offload", "compact_checkpoints"):
+        if options[name] and options["shard"]:
+            raise ValueError(f"{name}=True does not work with shard=True; keep one")
     return options
 
 

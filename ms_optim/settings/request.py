@@ -63,6 +63,7 @@ class Request:
     is_ordered: bool = False  # It had "order_params".
     as_stock: bool = False  # Where a stock meaning and this library's differ, the stock one holds.
     all_live: bool = False  # Every number of every group is a Parameter to assign to.
+    in_turns: bool = False  # A step may come as several calls; see compiler/turns.py.
     hooks: frozenset[str] = frozenset()  # What a subclass supplies; see engine/hooks.py.
 
     @functools.cached_property
@@ -196,14 +197,16 @@ def spec_of(request: Request, ranks: int, takes_vetoes: bool) -> Spec:
             settings = {**settings, "grad_centralization": False}
         variant, lazy = variant_of(group.declaration, settings), group.declaration.stock.is_lazy
         dtype = FLOAT_DTYPES.get(parameter.dtype, "float32")
-        _refuse_unsafe_compression(variant, options["state_dtype"])
+        _refuse_unsafe_compression(variant, settings["state_dtype"])
         if dtype == "float64":
-            _check_float64(name, options)
+            _check_float64(name, {**options, **settings})
         variant = replace(
             variant,
             dtype=dtype,
-            has_master=dtype in ("float16", "bfloat16") and options["master_weights"],
-            state_dtype=options["state_dtype"]
+            master_bits=options["master_bits"]
+            if dtype in ("float16", "bfloat16") and options["master_weights"]
+            else None,
+            state_dtype=settings["state_dtype"]
             if parameter.size >= SMALLEST_COMPRESSED
             else "float32",
             is_lazy=settings[lazy] if isinstance(lazy, str) else lazy,
@@ -219,6 +222,7 @@ def spec_of(request: Request, ranks: int, takes_vetoes: bool) -> Spec:
         takes_vetoes=takes_vetoes,
         couples_rates=not request.as_stock,
         supplied=supplied,
+        in_turns=request.in_turns or options["offload"],
         **{name: options[name] for name in ("accumulate", "loss_scale", "skip_nonfinite", "seed")},
     )
 

@@ -31,13 +31,13 @@ from ms_optim.sparse.table_step import (
 )
 from ms_optim.state.windows import Window
 
-_NOT_FOR_TABLES = {"clip_value": None, "state_dtype": "float32", "shard": False}
+_NOT_FOR_TABLES = {"clip_value": None, "state_dtype": "float32", "shard": False, "offload": False}
 _IDLE = Rule(lambda F, p, g, s: p)
 _Class = TypeVar("_Class", bound=Optimizer)
 
 
-def _refuse_what_rows_cannot_do(embedding: Lookups, request: Request) -> None:
-    options = request.options
+def _refuse_what_rows_cannot_do(embedding: Lookups, request: Request, index: int) -> None:
+    options = {**request.options, **request.settings_of_each[index]}
     if "gradients" in request.hooks:
         raise ValueError(
             f"the stock hooks on gradients cannot see the gradient rows of "
@@ -94,7 +94,7 @@ class RowUpdates(Optimizer):
         plans = [each.plan for each in tables]
         for index in range(len(earlier.program.members) if earlier else 0, len(request.parameters)):
             if (embedding := embedding_of(request.parameters[index][1])) is not None:
-                _refuse_what_rows_cannot_do(embedding, request)
+                _refuse_what_rows_cannot_do(embedding, request, index)
                 group = request.group_of_each[index]
                 shares_t = getattr(group.rule_class or self, "_rows_share_t", False)
                 shares_t = shares_t or group.settings.get("use_lazy", False)

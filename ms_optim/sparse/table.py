@@ -29,7 +29,7 @@ def weight_array(weights: object) -> np.ndarray:
 
 def _checked_settings(optimizer: type, given: Settings, table: StandIn) -> Settings:
     declaration = declaration_of("optimizer", optimizer)
-    if options := sorted(OPTIONS.keys() & given.keys()):
+    if options := sorted({*OPTIONS, "state_dtype"} & given.keys()):
         raise TypeError(
             f"a table takes its rule's settings, but not the option {options[0]!r}; "
             "leave it out, or use a sparse embedding and pass it to the optimizer"

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ms_optim.compiler.step import COUNT_PREFIX
+from ms_optim.state.compact import Compact
 from ms_optim.state.entries import Role, Stored
 from ms_optim.state.importers import FOREIGN_PREFIXES, Target
 from ms_optim.state.saved import GROUP_PREFIX, Saved, StateError, Unread
@@ -68,7 +69,7 @@ def _match_parameter(saved: Saved, entries: list[Stored], found: Match) -> None:
         is_meant = saved.is_ours or entry.role is not Role.OPTION or entry.prefix == "master."
         if entry.key in saved and is_meant:
             if member in found.resumed or entry.role is Role.OPTION:
-                found.arrays[entry] = _own_part(saved, entry)
+                found.arrays.update(_own_parts(saved, entry))
         elif saved.is_ours or entry.role in (Role.RULE, Role.LATE):
             found.missing.append(entry.key)
         elif member in found.resumed:
@@ -94,13 +95,15 @@ def _unused(saved: Saved, target: Target, names: set[str]) -> Iterator[tuple[str
                 yield prefix, name
 
 
-def _own_part(saved: Saved, entry: Stored) -> np.ndarray:
+def _own_parts(saved: Saved, entry: Stored) -> dict[Stored, np.ndarray]:
     if entry.role is Role.COUNT:
-        return saved.amount(entry.key, (), entry.dtype).reshape(-1)
+        return {entry: saved.amount(entry.key, (), entry.dtype).reshape(-1)}
     value = saved.use(entry.key)
-    if not isinstance(value, Unread):
+    if not isinstance(value, (Unread, Compact)):
         flat = saved.array(entry.key, entry.shape, entry.dtype).reshape(-1)
-        return flat[entry.own].copy() if entry.runs else flat
-    if value.shape != entry.shape:
+        return {entry: flat[entry.own].copy() if entry.runs else flat}
+    if value.shape != entry.shape and {value.shape, entry.shape} != {(), (1,)}:
         raise StateError(f"{entry.key!r} must have shape {entry.shape}, got {value.shape}")
-    return value.read(entry.own).astype(entry.dtype, copy=False)
+    if isinstance(value, Compact):
+        return value.taken_by(entry)
+    return {entry: value.read(entry.own).astype(entry.dtype, copy=False)}

@@ -12,13 +12,10 @@ import mindspore as ms
 import numpy as np
 
 from ms_optim.backends import memory
-from ms_optim.compiler.codecs import Codec, Plain
+from ms_optim.compiler.codecs import Codec, Plain, Split
 from ms_optim.compiler.program import Runs
-from ms_optim.language import host, nodes
-from ms_optim.language.nodes import BLOCK, Level, Shape, Slot
-from ms_optim.language.symbols import as_number, read
-
-_WRITTEN = read(Slot("written", Level.ELEMENT))
+from ms_optim.language.nodes import Shape, Slot
+from ms_optim.state import coding
 
 
 class Place(Protocol):
@@ -122,23 +119,16 @@ class Stored:
         self.write_own(whole.reshape(-1)[self.own])
 
     def read_own(self) -> np.ndarray:
-        views = {slot: place.read() for slot, place in self.places.items()}
-        first = views[self.codec.slots[0]]
+        views = [self.places[slot].read() for slot in self.codec.slots]
         if self.is_shared:
-            return first
-        given = {
-            nodes.load(slot): np.repeat(view, BLOCK)[: first.size]
-            if slot.per_block
-            else memory.to_numpy(view).astype(np.float32)
-            for slot, view in views.items()
-        }
-        return host.evaluate(self.codec.decode().node, given)
+            return views[0]
+        # A master starts as its weight, so that is where a split one finds it.
+        weight = np.reshape(self.initial(), -1)[self.own] if isinstance(self.codec, Split) else None
+        return coding.decoded(self.codec, views, weight)
 
     def write_own(self, flat: np.ndarray) -> None:
-        for slot, encoded in self.codec.encode(_WRITTEN, None):
-            values = host.evaluate(as_number(encoded), {_WRITTEN.node: flat})
-            values = values[::BLOCK] if slot.per_block else values
-            self.places[slot].write(memory.from_float32(values, slot.dtype))
+        for slot, values in zip(self.codec.slots, coding.encoded(self.codec, flat)):
+            self.places[slot].write(values)
 
 
 @dataclass(frozen=True, eq=False)

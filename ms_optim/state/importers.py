@@ -12,6 +12,7 @@ import numpy as np
 
 from ms_optim.compiler.rates import FACTOR, RATE, coupling, of_group
 from ms_optim.compiler.step import COUNT_PREFIX
+from ms_optim.state.compact import bundled
 from ms_optim.state.entries import Stored
 from ms_optim.state.from_torch import SLOTS, from_torch
 from ms_optim.state.saved import FORMAT_KEY, GROUP_PREFIX, Saved, StateError, check_format, listing
@@ -55,7 +56,7 @@ class Target:
 def translated(state: object, target: Target, rename: object) -> Saved:
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise TypeError(f"state must be a dict, as state_dict() gives, got {type(state).__name__}")
-    names = _checked_renames(rename, target)
+    names, state = _checked_renames(rename, target), bundled(state)
     if (saved := from_torch(state, list(target.groups), names)) is not None:
         _adopt_aliases(saved, target)
         return saved

@@ -37,6 +37,18 @@ class Unread:
         return self.read(slice(0, int(np.prod(self.shape)))).reshape(self.shape)
 
 
+def as_array(value: object) -> np.ndarray:
+    return value.whole() if isinstance(value, Unread) else memory.to_numpy(value)
+
+
+@dataclass
+class Bundle:
+    """A saved value that the file holds under other keys, and perhaps several."""
+
+    keys: list[str]
+    shape: Shape
+
+
 @dataclass
 class Saved:
     values: dict[str, object]
@@ -67,11 +79,12 @@ class Saved:
     def use(self, key: str) -> object:
         if key in self.sources:
             self.used.add(self.sources[key])
-        return self.values[key]
+        if isinstance(value := self.values[key], Bundle):
+            self.used.update(value.keys)
+        return value
 
     def peek(self, key: str) -> np.ndarray:
-        value = self.values[key]
-        return value.whole() if isinstance(value, Unread) else memory.to_numpy(value)
+        return as_array(self.values[key])
 
     def array(self, key: str, shape: Shape, dtype: str) -> np.ndarray:
         self.use(key)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
 import mindspore as ms
 
 from ms_optim import devices
 from ms_optim._mindspore import without_gradients
-from ms_optim.backends import cuda, memory
+from ms_optim.backends import cuda
 from ms_optim.backends.base import Backend
 from ms_optim.backends.calls import Temporaries, emit_calls
 from ms_optim.backends.fused import library, tables
@@ -23,10 +23,8 @@ from ms_optim.backends.gradients import Checked
 from ms_optim.backends.layout import Layout
 from ms_optim.compiler.passes import Tick, tick_of
 from ms_optim.compiler.program import Program
-from ms_optim.language.nodes import Slot
 
 PREFETCH_BYTES = 2048  # How far a CPU pass reads ahead.
-_TABLES = 5  # The inputs that precede the scalars; see `Input` in native/call.h.
 
 
 def _stages(segment: Segment) -> list[tuple[str, list[int]]]:
@@ -53,12 +51,16 @@ class FusedBackend(Backend):
     name = "fused"
 
     def __init__(
-        self, program: Program, weights: Sequence[ms.Parameter], scalars: Sequence[ms.Parameter]
+        self,
+        program: Program,
+        weights: Sequence[ms.Parameter],
+        scalars: Sequence[ms.Parameter],
+        layout: Layout | None = None,
     ) -> None:
         device, code = devices.current(), Code(program)
         text = source_of(code, device)
         built = library.for_gpu(text) if device.is_cuda else library.for_cpu(text)
-        super().__init__(program, weights, Layout(program))
+        super().__init__(program, weights, layout or Layout(program))
         stand_ins = (no_gradient(),) * len(weights)
         self.__dict__.update(text=text, built=built, launches=[], stand_ins=stand_ins)
         self.__dict__["body"] = self._write_body(program, code, scalars)
@@ -94,32 +96,16 @@ class FusedBackend(Backend):
         source, token = Source(), ""
         temporaries: Temporaries = {}
         weights, buckets = self.checker.weights, self.layout.buckets
-        shared = (
-            tables.chunks(program),
-            tables.numbers(program, code),
-            tables.workspace(program, code),
-        )
-        shared_buffers = list(map(memory.buffer, shared))
+        shared = tables.shared(program, code)
         for segment in code.segments:
-            kept = self._in_buckets({**segment.read, **segment.written}, temporary=False)
-            taken = self._in_buckets(segment.read, temporary=True)
-            made = self._in_buckets(segment.written, temporary=True)
-            first_weight = _TABLES + len(scalars) + len(kept)
-            count = first_weight + 2 * len(weights) + len(taken + made)
-            inputs = dict(zip(kept, range(first_weight - len(kept), first_weight)))
-            inputs.update(zip(taken + made, range(first_weight + 2 * len(weights), count)))
-            buffers = [
-                memory.buffer(tables.tensors(program, self.layout, code, first_weight, inputs)),
-                *shared_buffers,
-                memory.buffer(memory.zeros(2 * count, "int64")),  # A GPU's copy of the addresses.
-                *scalars,
-                *(buckets[bucket].buffers[slot] for bucket, slot in kept),
-            ]
+            buffers, taken, made = tables.inputs(
+                segment, program, code, self.layout, shared, scalars
+            )
             forms = [
                 [((buckets[bucket].count(slot),), slot.dtype) for bucket, slot in keys]
                 for keys in (taken, made)
             ]
-            launch = Launch(self._kernels(segment, len(shared[0])), buffers, weights, *forms)
+            launch = Launch(self._kernels(segment, shared[0].shape[0]), buffers, weights, *forms)
             self.launches.append(launch)
             results = source.effect(
                 launch, "gradients", sequence([temporaries[key] for key in taken])
@@ -129,14 +115,3 @@ class FusedBackend(Backend):
             for works in segment.calls:
                 emit_calls(source, self.layout, works, temporaries, program)
         return source.build(token)
-
-    def _in_buckets(
-        self, used: Iterable[tuple[int, Slot]], temporary: bool
-    ) -> list[tuple[int, Slot]]:
-        """From kernels' slots to those of the buckets that have any values for them."""
-        return [
-            (bucket.index, slot)
-            for bucket in self.layout.buckets
-            for kernel, slot in used
-            if kernel == bucket.kernel and slot.temporary == temporary and bucket.count(slot)
-        ]

@@ -20,8 +20,15 @@ C_TYPES = {
     "int32": "int32_t",
 }
 _LANGUAGE = {
-    devices.CPU: ("basics.h", "cpu_lanes.h", "values.h", "cpu_loops.h", "thread_pool.h"),
-    devices.GPU: ("basics.h", "cuda_lanes.h", "values.h", "cuda_loops.h"),
+    devices.CPU: (
+        "basics.h",
+        "cpu_lanes.h",
+        "values.h",
+        "formats.h",
+        "cpu_loops.h",
+        "thread_pool.h",
+    ),
+    devices.GPU: ("basics.h", "cuda_lanes.h", "values.h", "formats.h", "cuda_loops.h"),
 }
 
 

@@ -57,7 +57,7 @@ class Loop:
         if is_late:
             self.late_values.add(found)
             early = (arg for arg in found.args if is_element(arg) and arg not in self.late_values)
-            self.carried.update(dict.fromkeys(early))
+            self.carried.update(dict.fromkeys(arg for arg in early if arg.op != "noise"))
         return self.names[found]
 
     def load(self, found: Node) -> str:
@@ -68,15 +68,14 @@ class Loop:
             value = f"load_per_block({self.pointer(slot)}, i, n)"
         else:
             value = f"load({self.pointer(slot)} + i, n)"
-        is_always = self.is_always(needed)
-        return self.define(
-            found, value if is_always else f"{self.scalar(needed)} ? {value} : spread(0.0f)"
-        )
+        if not self.is_always(needed):
+            value = f"{self.scalar(needed)} ? {value} : decltype({value}){{}}"
+        return self.define(found, value)
 
     def apply(self, found: Node) -> str:
         if found.op == "noise":
-            seed = self.hoisted(f"(uint32_t){self.value(found.args[0])}")
-            return self.define(found, f"op_noise({seed}, {self.hoisted('t.start()')} + i)")
+            source = f"NoiseSource((uint32_t){self.value(found.args[0])}, t.start())"
+            return f"{self.hoisted(source)}.at(i)"  # It costs less than keeping it would.
         if found.op == "block_max":
             self.early.append(f"{self.names[found]}_of.add({self.vector(found.args[0])}, n);")
             self.late_values.add(found)
@@ -98,7 +97,7 @@ class Loop:
     def store(self, store: Store) -> None:
         condition = "" if self.is_always(store.when) else f"if ({self.scalar(store.when)}) "
         pointer, value = self.pointer(store.slot, True), self.vector(store.value)
-        if store.value.op == "stochastic_bfloat16":
+        if store.slot.dtype == "bfloat16" and store.value.op in ("stochastic_bfloat16", "round"):
             pointer = f"(exact_bfloat16*){pointer}"
         read = self.work.needed.get(load(store.slot), TRUE)
         if store.slot.per_block:

@@ -21,7 +21,7 @@ from ms_optim.backends.gradients import Checked
 from ms_optim.language.nodes import Shape
 
 # As in native/basics.h; 0 is "absent".
-_KINDS = {ms.float32: 1, ms.float16: 2, ms.bfloat16: 3, ms.float64: 4}
+KINDS = {ms.float32: 1, ms.float16: 2, ms.bfloat16: 3, ms.float64: 4}
 
 Form = tuple[Shape, str]  # A tensor's shape and dtype.
 Tensors = tuple[ms.Tensor, ...]
@@ -145,7 +145,7 @@ class Launch(EagerCell):
         if addresses is None:
             gradients = tuple(self._absent if each is None else each for each in checked)
             return self.construct(gradients, temporaries)
-        kinds = bytes(0 if each is None else _KINDS[dtype_of(each)] for each in checked)
+        kinds = bytes(0 if each is None else KINDS[dtype_of(each)] for each in checked)
         self._run(words(addresses), (bytes(len(self._fixed)) + kinds).ljust(len(addresses), b"\0"))
         return (*outputs, None)
 

@@ -2,26 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
+import mindspore as ms
 import numpy as np
 
 from ms_optim.backends import memory
-from ms_optim.backends.fused.emit import Code
+from ms_optim.backends.fused.emit import Code, Segment
 from ms_optim.backends.layout import Layout
 from ms_optim.compiler.program import Program
 from ms_optim.language.nodes import Level, Slot
 
 CHUNK = 16384  # Elements. Fixed, because it decides the order in which sums are added.
 _HEADER_FIELDS, _TENSOR_FIELDS = 3, 14
+_TABLES = 5  # The inputs that precede the scalars; see `Input` in native/call.h.
+
+Keys = list[tuple[int, Slot]]  # Buckets' slots.
+
+
+def shared(program: Program, code: Code) -> list[ms.Parameter]:
+    """The tables that all segments use. The first has a row for each chunk."""
+    arrays = _chunks(program), _numbers(program, code), _workspace(program, code)
+    return list(map(memory.buffer, arrays))
+
+
+def inputs(
+    segment: Segment,
+    program: Program,
+    code: Code,
+    layout: Layout,
+    shared_tables: Sequence[ms.Parameter],
+    scalars: Sequence[ms.Parameter],
+) -> tuple[list[ms.Parameter], Keys, Keys]:
+    """What precedes the weights and gradients, and the temporaries that follow: old, then new."""
+    kept = _in_buckets(layout, {**segment.read, **segment.written}, temporary=False)
+    taken = _in_buckets(layout, segment.read, temporary=True)
+    made = _in_buckets(layout, segment.written, temporary=True)
+    first_weight = _TABLES + len(scalars) + len(kept)
+    first_temporary = first_weight + 2 * len(program.members)
+    count = first_temporary + len(taken + made)
+    numbers = dict(zip(kept, range(first_weight - len(kept), first_weight)))
+    numbers.update(zip(taken + made, range(first_temporary, count)))
+    buffers = [
+        memory.buffer(_tensors(program, layout, code, first_weight, numbers)),
+        *shared_tables,
+        memory.buffer(memory.zeros(2 * count, "int64")),  # A GPU's copy of the addresses.
+        *scalars,
+        *(layout.buckets[bucket].buffers[slot] for bucket, slot in kept),
+    ]
+    return buffers, taken, made
+
+
+def _in_buckets(layout: Layout, used: Iterable[tuple[int, Slot]], temporary: bool) -> Keys:
+    """From kernels' slots to those of the buckets that have any values for them."""
+    return [
+        (bucket.index, slot)
+        for bucket in layout.buckets
+        for kernel, slot in used
+        if kernel == bucket.kernel and slot.temporary == temporary and bucket.count(slot)
+    ]
 
 
 def _chunk_counts(program: Program) -> list[int]:
     return [-(-member.length // CHUNK) for member in program.members]
 
 
-def chunks(program: Program) -> np.ndarray:
+def _chunks(program: Program) -> np.ndarray:
     rows = [
         (index, begin, min(begin + CHUNK, member.length))
         for index, member in enumerate(program.members)
@@ -30,7 +77,7 @@ def chunks(program: Program) -> np.ndarray:
     return np.array(rows or [(0, 0, 0)], np.int64)
 
 
-def numbers(program: Program, code: Code) -> np.ndarray:
+def _numbers(program: Program, code: Code) -> np.ndarray:
     """The code's constants, then each row's settings; the step fills in those that change."""
     settings = [
         row[name].attr if name in row and row[name].level is Level.CONSTANT else 0.0
@@ -40,7 +87,7 @@ def numbers(program: Program, code: Code) -> np.ndarray:
     return np.array([*code.numbers, *settings, 0.0], np.float64)
 
 
-def workspace(program: Program, code: Code) -> np.ndarray:
+def _workspace(program: Program, code: Code) -> np.ndarray:
     sizes = code.sizes
     return memory.zeros(
         1
@@ -51,7 +98,7 @@ def workspace(program: Program, code: Code) -> np.ndarray:
     )
 
 
-def tensors(
+def _tensors(
     program: Program,
     layout: Layout,
     code: Code,

@@ -108,7 +108,11 @@ class PrimitiveBackend(Backend):
     needs_shapes = can_be_exported = True
 
     def __init__(
-        self, program: Program, weights: Sequence[ms.Parameter], scalars: Sequence[ms.Parameter]
+        self,
+        program: Program,
+        weights: Sequence[ms.Parameter],
+        scalars: Sequence[ms.Parameter],
+        layout: Layout | None = None,
     ) -> None:
         _refuse_missing_kernels(weights)
         complete = specialized(program, all_present=True)
@@ -118,7 +122,7 @@ class PrimitiveBackend(Backend):
             _alone_for_a_stock_op(program) if kernel in calls else _ALONE_FOR_SINGLE_OPS
             for kernel in range(len(program.kernels))
         ]
-        layout = Layout(program, alone_from)
+        layout = layout or Layout(program, alone_from)
         super().__init__(program, weights, layout)
         step = _Dense(complete, layout, weights, scalars, calls).cell(timetable)
         self.__dict__.update(
@@ -154,9 +158,7 @@ class PrimitiveBackend(Backend):
     def run_eagerly(self, gradients: Checked) -> None:
         present = tuple(gradient is not None for gradient in gradients)
         filled = tuple(
-            memory.tensor_of(np.zeros(weight.shape, np.float32), memory.DTYPE_NAMES[weight.dtype])
-            if gradient is None
-            else _plain(gradient)
+            _zeros_like(weight) if gradient is None else _plain(gradient)
             for weight, gradient in zip(self.stand_ins, gradients)
         )
         name = "step" if all(present) else "masked_step"
@@ -164,6 +166,11 @@ class PrimitiveBackend(Backend):
             self._graphs[name] = OwnGraph(getattr(self, name))
         with without_gradients():
             self._graphs[name](filled, self._presence(present))
+
+
+def _zeros_like(weight: ms.Parameter) -> ms.Tensor:
+    zeros = memory.zeros(weight.size, memory.DTYPE_NAMES[weight.dtype])
+    return ms.Tensor.from_numpy(zeros.reshape(weight.shape))
 
 
 def _plain(gradient: ms.Tensor) -> ms.Tensor:

@@ -118,8 +118,10 @@ class Elements(Ops):
             return self.reshaped(rows, self.matrix, self.shape)
         if found.op == "block_max":
             return self.on_rows(formats.block_maximum, self.full(found.args[0]))
-        if found.op == "stochastic_bfloat16":
-            return self.source.call(formats.stochastic_bfloat16, *map(self.full, found.args))
+        if found.op in formats.ELEMENTWISE:
+            first, *others = found.args
+            function = formats.ELEMENTWISE[found.op]
+            return self.source.call(function, self.full(first), *map(self.value, others))
         args = [self.operand(arg, found.op in _SELECTING) for arg in found.args]
         if found.op == "pow":  # In float32, MindSpore's last bit depends on how threads share it.
             widened = [self.cast(arg, "float64") for arg in args]

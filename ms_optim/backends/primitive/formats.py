@@ -1,16 +1,18 @@
 """The operations of the small storage formats, as MindSpore ops on matrices: a row for a tensor.
 
 On CPU, Add and Mul of anything but float32 keep 16 bytes of indices for each element, for ever.
-AddN and MulNoNan keep none.
+AddN keeps none.
 """
 
 from __future__ import annotations
+
+import math
+from collections.abc import Callable
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
-from ms_optim import devices
 from ms_optim.backends.primitive.operations import (
     cast,
     depend,
@@ -20,16 +22,20 @@ from ms_optim.backends.primitive.operations import (
     select,
     tile,
 )
+from ms_optim.language.formats import CODES_PER_DOUBLING, OFFSETS, TOP
+from ms_optim.language.host import values_of_codes
 from ms_optim.language.nodes import BLOCK
 
-_max_along, _add_all, _mul_no_nan = ops.ReduceMax(keep_dims=True), ops.AddN(), ops.MulNoNan()
+_max_along, _add_all, _log = ops.ReduceMax(keep_dims=True), ops.AddN(), ops.Log()
 _or, _unequal, _abs, _floor = ops.LogicalOr(), ops.NotEqual(), ops.Abs(), ops.Floor()
 _xor, _and, _shift, _divide = ops.BitwiseXor(), ops.BitwiseAnd(), ops.RightShift(), ops.RealDiv()
 _sign, _is_finite = ops.Sign(), ops.IsFinite()
+_SIGNED_OFFSET, _UNSIGNED_OFFSET, _LOG2_E = OFFSETS["int8"], OFFSETS["uint8"], math.log2(math.e)
 
 
 def block_maximum(x: Tensor) -> Tensor:
     count, length = x.shape
+    x = select(_is_finite(x), x, _filled(x, 0.0))
     if length % BLOCK:
         x = join_columns((x, ops.zeros((count, BLOCK - length % BLOCK), ms.float32)))
     return per_element(reshape(_max_along(reshape(x, (-1, BLOCK)), 1), (count, -1)), length)
@@ -44,22 +50,22 @@ def _cut(rows: Tensor, length: int) -> Tensor:
 
 
 @ms.constexpr
-def _on_host() -> bool:
-    return devices.current().is_host
+def _integer(number: int) -> Tensor:
+    return Tensor(np.full((1, 1), number, np.int32))
 
 
 @ms.constexpr
-def _integer(number: int) -> Tensor:
-    return Tensor(np.full((1, 1), number, np.int32))
+def _float(number: float) -> Tensor:
+    return Tensor(np.array(number, np.float32))  # A graph takes a small Python number for 0.
+
+
+def _filled(x: Tensor, number: float) -> Tensor:
+    return reshape(tile(reshape(depend(_float(number), x), (1,)), (x.size,)), x.shape)
 
 
 def _like(bits: Tensor, number: int) -> Tensor:
     """Made when `bits` is, or the graph would hold it as a constant."""
     return tile(depend(_integer(number), bits), bits.shape)
-
-
-def _times(bits: Tensor, number: int) -> Tensor:
-    return _mul_no_nan(bits, _like(bits, number)) if _on_host() else bits * _integer(number)
 
 
 def _shifted(bits: Tensor, shift: int) -> Tensor:
@@ -72,19 +78,22 @@ def _mixed(bits: Tensor, shift: int) -> Tensor:
 
 
 @ms.constexpr
-def _scattered(start: int, stop: int, step: int) -> Tensor:
-    return Tensor((np.arange(start, stop, step, np.int64) * 0x2C1B3C6D).astype(np.int32)[None])
+def _indices(start: int, stop: int, step: int) -> Tensor:
+    return Tensor(np.arange(start, stop, step, np.int64).astype(np.int32)[None])
+
+
+def _hashed(bits: Tensor) -> Tensor:
+    return _mixed(_mixed(_mixed(bits, 16) * _integer(0x7FEB352D), 15) * _integer(0x297A2D39), 16)
 
 
 def noise(seeds: Tensor, start: int, stop: int) -> Tensor:
-    """The same hash as the fused kernels', so that both backends round alike."""
-    shape = (seeds.shape[0], stop - start)
-    seeds = cast(cast(seeds, ms.int64), ms.int32)
-    firsts, offsets = _scattered(start, stop, BLOCK), depend(_scattered(0, BLOCK, 1), seeds)
-    within = _cut(tile(offsets, (shape[0], firsts.shape[1])), shape[1])
-    bits = _mixed(_add_all((per_element(seeds + firsts, shape[1]), within)), 16)
-    bits = _mixed(_times(_mixed(_times(bits, 0x7FEB352D), 15), 0x297A2D39), 16)
-    return cast(_shifted(bits, 8), ms.float32) * 2.0**-24
+    """The same bits as the fused kernels', so that both backends round alike."""
+    seeds, length = cast(cast(seeds, ms.int64), ms.int32), stop - start
+    stride = _hashed(_xor(seeds, _like(seeds, 0x2C1B3C6D)))
+    firsts = _indices(start, stop, BLOCK) * stride + _hashed(seeds)
+    within = _cut(tile(_indices(0, BLOCK, 1) * stride, (1, firsts.shape[1])), length)
+    bits = _add_all((per_element(firsts, length), within))
+    return cast(_shifted(bits, 16), ms.float32) * 2.0**-16
 
 
 def _power_of_two_below(size: Tensor) -> Tensor:
@@ -97,9 +106,62 @@ def _power_of_two_below(size: Tensor) -> Tensor:
 def stochastic_bfloat16(x: Tensor, uniform: Tensor) -> Tensor:
     size = _abs(x)
     spacing = _power_of_two_below(size) * 2.0**-7
-    steps = _floor(_divide(size, spacing) + _floor(uniform * 2.0**16) * 2.0**-16)
+    steps = _floor(_divide(size, spacing) + uniform)
     rounded = steps * spacing * _sign(x)
     return select(_is_finite(rounded), rounded, x)
+
+
+def binade(x: Tensor, least: Tensor) -> Tensor:
+    size = _abs(x)
+    return _power_of_two_below(select(size > least, size, _filled(x, 1.0) * least))
+
+
+def _code(x: Tensor, uniform: Tensor, offset: float) -> Tensor:
+    size = _abs(x) + _float(offset)
+    size = select(size < TOP, size, _filled(x, TOP))
+    power = _power_of_two_below(size)
+    doublings = _floor(_log(power * _float(1 / offset)) * _LOG2_E + 0.5)
+    steps = _floor(_divide(size, power) * CODES_PER_DOUBLING + uniform)
+    return (doublings - 1) * CODES_PER_DOUBLING + steps
+
+
+def packed_int8(x: Tensor, uniform: Tensor) -> Tensor:
+    return _code(x, uniform, _SIGNED_OFFSET) - cast(x < 0, ms.float32) * 128
+
+
+def packed_uint8(x: Tensor, uniform: Tensor) -> Tensor:
+    code = _code(x, uniform, _UNSIGNED_OFFSET)
+    return select(code < 1, cast(x > 0, ms.float32), code)
+
+
+@ms.constexpr
+def _values_of_codes(dtype: str) -> Tensor:
+    """From the least code to the greatest."""
+    return Tensor(np.roll(values_of_codes(dtype), -np.iinfo(dtype).min))
+
+
+def unpacked_int8(codes: Tensor) -> Tensor:
+    return gather(_values_of_codes("int8"), cast(codes + 128, ms.int32), 0)
+
+
+def unpacked_uint8(codes: Tensor) -> Tensor:
+    return gather(_values_of_codes("uint8"), cast(codes, ms.int32), 0)
+
+
+ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
+    "inverse_of_binade": ops.Reciprocal(),
+    **{
+        function.__name__: function
+        for function in (
+            stochastic_bfloat16,
+            binade,
+            packed_int8,
+            packed_uint8,
+            unpacked_int8,
+            unpacked_uint8,
+        )
+    },
+}
 
 
 @ms.constexpr

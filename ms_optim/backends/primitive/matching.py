@@ -81,7 +81,9 @@ def _solved(op: StockOp, zeros: Sequence[str], found: _Term) -> dict[str, Node] 
             ours, theirs = _negated(Symbol(ours)).node, theirs.args[0]
         if theirs in unknowns.values():
             known.setdefault(theirs, simplified(ours, {}))
-    if not all(_are_equal(simplified(a, {}), simplified(b, known)) for a, b in zip(found[1], wanted)):
+    if not all(
+        _are_equal(simplified(a, {}), simplified(b, known)) for a, b in zip(found[1], wanted)
+    ):
         return None
     return {name: known[unknown] for name, unknown in unknowns.items()}
 

@@ -56,7 +56,10 @@ def test_steps_equal_torchs_to_the_last_digits(name, mode, backend):
 
 @pytest.mark.parametrize(
     "row",
-    [pytest.param(row, id=row.name, marks=() if row.name in QUICK else pytest.mark.full) for row in ROWS],
+    [
+        pytest.param(row, id=row.name, marks=() if row.name in QUICK else pytest.mark.full)
+        for row in ROWS
+    ],
 )
 def test_every_optimizer_keeps_float64_state_and_resumes(row, backend, tmp_path):
     optimizer = row.build(doubles(), ema=0.9, backend=backend)

@@ -150,7 +150,9 @@ def test_checkpoints_load_across_formats(state_dtype, tmp_path):
     assert ms.load_param_into_net(small, ms.load_checkpoint(path)) == ([], [])
     for key, value in state_of(exact).items():
         if key in ("exp_avg.layer0.weight", "exp_avg_sq.layer0.weight"):
-            assert 0 < np.abs(state_of(small)[key] - value).max() < 0.01 * np.abs(value).max()
+            half_a_step = 2.0**-4 if state_dtype == "int8" else 2.0**-8
+            error = np.abs(state_of(small)[key] - value)
+            assert error.any() and np.all(error <= half_a_step * np.abs(value) + 1e-5 * value.max())
         else:
             np.testing.assert_array_equal(state_of(small)[key], value, key)
     ms.save_checkpoint(small, path)

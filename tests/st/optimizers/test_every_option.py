@@ -61,7 +61,8 @@ def outcome(row, mode, backend):
 
 
 def test_no_option_is_left_out():
-    tested_elsewhere = {"backend", "shard"}  # Sharding needs several ranks.
+    # Sharding needs several ranks, offload a GPU, and a split master `master_weights`.
+    tested_elsewhere = {"backend", "shard", "offload", "master_bits", "compact_checkpoints"}
     assert {*TOGETHER, *OTHER_AVERAGE, *tested_elsewhere} == {*OPTIONS, *MODIFIERS}
 
 

@@ -6,6 +6,7 @@ import pytest
 from mindspore import nn
 
 import ms_optim
+from ms_optim.rules import newton_schulz
 from tests import support
 from tests.support import assert_close, assert_same, parameter, paths, state_of, values
 from tests.table.matrix import ROWS
@@ -213,3 +214,53 @@ def test_adafactor_needs_one_source_of_its_rate():
         ms_optim.AdaFactor(support.parameters(), relative_step=False)
     with pytest.raises(ValueError, match=r"sets the rate itself, got learning_rate=0\.1"):
         ms_optim.AdaFactor([{"params": support.parameters(), "lr": 0.1}])
+
+
+def muons_direction(gradient, **settings):
+    weight = support.parameter(np.zeros(gradient.shape))
+    support.stepper(ms_optim.Muon([weight], 1.0, momentum=0.0, **settings))([gradient])
+    return -weight.asnumpy()
+
+
+@pytest.mark.parametrize(("shape", "steps"), [((24, 24), 5), ((16, 64), 5), ((16, 64), 9)])
+def test_polar_express_is_its_polynomials_on_the_singular_values(shape, steps):
+    left, _, right = np.linalg.svd(support.random_arrays([shape])[0], full_matrices=False)
+    sizes = np.geomspace(1, 0.01, shape[0])
+    gradient, x = left * sizes @ right, sizes / np.linalg.norm(sizes) / 1.01
+    for a, b, c in newton_schulz.plan("polar_express", steps)[1]:
+        x = a * x + b * x**3 + c * x**5
+    assert np.abs(x - 1).max() < (0.16 if steps == 5 else 1e-5)
+    ours = muons_direction(gradient, ns_coefficients="polar_express", ns_steps=steps)
+    support.assert_close([ours], [left * x @ right], 1e-3)
+
+
+def test_each_expert_takes_the_step_of_a_matrix_of_its_own(mode, backend):
+    sizes = np.array([1, 1e-4, 0, 1e3]).reshape(4, 1, 1)
+    gradient = support.random_arrays([(4, 12, 5)])[0] * sizes
+    together = muons_direction(gradient, experts=True, backend=backend)
+    support.assert_close(together, [muons_direction(each) for each in gradient], 1e-4)
+
+
+def test_a_call_that_only_accumulates_does_no_matrix_work(mode, backend):
+    calls = []
+
+    def noted(stack):
+        calls.append(1)
+        return stack
+
+    op = ms.ops.Custom(noted, lambda shape: shape, lambda dtype: dtype, "pyfunc")
+    op = op.set_device("CPU")
+
+    def through_the_op(stack):
+        return op(stack)
+
+    def rule(F, p, g, lr=1.0):
+        return p - lr * F.matrix(through_the_op, g)
+
+    weight = support.parameter(np.zeros((2, 3)))
+    optimizer = ms_optim.from_rule(rule)([weight], accumulate=3, backend=backend)
+    step, counts = support.stepper(optimizer), []
+    for number in range(7):
+        counts.append((bool(step([np.full((2, 3), number)])), len(calls)))
+    assert counts == [(number % 3 == 2, (number + 1) // 3) for number in range(7)]
+    assert optimizer.flush() and set(weight.asnumpy().ravel()) == {-1 - 4 - 6}

@@ -236,11 +236,9 @@ def test_use_lazy_trains_a_sparse_embedding():
 
 
 def test_use_offload():
-    if DEVICE != "CPU":
-        with pytest.raises(ValueError, match="use_offload=True is not supported"):
-            ms_optim.Adam(support.parameters(), use_offload=True)
-        return
-    ours, stock = (each.Adam(support.parameters(), use_offload=True) for each in (ms_optim, nn))
+    ours = ms_optim.Adam(support.parameters(), use_offload=True)
+    stock = nn.Adam(support.parameters(), use_offload=DEVICE == "CPU")
+    assert ours.offload == (DEVICE == "GPU")
     assert_close(run(ours, 3), run(stock, 3))
 
 

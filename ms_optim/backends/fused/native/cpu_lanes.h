@@ -51,6 +51,14 @@ DEVICE Floats lanes_sqrt(Floats x) {
   asm("vsqrtps %1, %0" : "=v"(x) : "v"(x));
   return x;
 }
+DEVICE Floats lanes_floor(Floats x) {
+#if defined(__AVX512F__)
+  asm("vrndscaleps $9, %1, %0" : "=v"(x) : "v"(x));
+#else
+  asm("vroundps $9, %1, %0" : "=x"(x) : "x"(x));
+#endif
+  return x;
+}
 DEVICE Floats from_float16(Shorts x) {
   Floats result;
   asm("vcvtph2ps %1, %0" : "=v"(result) : "x"(x));
@@ -63,6 +71,7 @@ DEVICE Shorts to_float16(Floats x) {
 }
 #else
 DEVICE Floats lanes_sqrt(Floats x) { EACH_LANE(MATH(sqrtf)(x[l])); }
+DEVICE Floats lanes_floor(Floats x) { EACH_LANE(MATH(floorf)(x[l])); }
 DEVICE Floats from_float16(Shorts x) {
   Words bits = CONVERT(x, Words), size = bits & 0x7FFF;
   Words normal = (size << 13) + (size >= 0x7C00 ? 0x70000000u - Words{} : 0x38000000u - Words{});
@@ -97,6 +106,44 @@ template <class Narrow> struct InRegister<Narrow, 8> { typedef double type; };
 WIDENING(Chars, Ints, "vpmovsxbd")
 WIDENING(Bytes, Ints, "vpmovzxbd")
 WIDENING(Shorts, Ints, "vpmovzxwd")
+
+DEVICE Ints greater(Ints x, Ints y) { return x > y ? x : y; }
+DEVICE Ints lesser(Ints x, Ints y) { return x < y ? x : y; }
+
+#if defined(__AVX2__)
+DEVICE Floats lesser_or_second(Floats x, Floats y) {
+  asm("vminps %2, %1, %0" : "=v"(x) : "v"(x), "v"(y));
+  return x;
+}
+#else
+DEVICE Floats lesser_or_second(Floats x, Floats y) { return x < y ? x : y; }
+#endif
+
+#if defined(__AVX512F__)
+#define NARROWING(Narrow, name, Wide, instruction)            \
+  DEVICE Narrow name(Wide x) {                                \
+    Narrow result;                                            \
+    asm(instruction " %1, %0" : "=v"(result) : "v"(x));       \
+    return result;                                            \
+  }
+NARROWING(Chars, low_bytes, Ints, "vpmovdb")
+NARROWING(Shorts, low_shorts, Words, "vpmovdw")
+#elif defined(__AVX2__)
+// AVX2 has no narrowing move. Each half gathers its bytes, and one move joins the halves.
+template <class Narrow> DEVICE Narrow narrowed(Ints x, Ints bytes, Ints words) {
+  asm("vpshufb %2, %1, %0" : "=x"(x) : "x"(x), "x"(bytes));
+  asm("vpermd %1, %2, %0" : "=x"(x) : "x"(x), "x"(words));
+  return bits_as<Narrow>(x);
+}
+DEVICE Chars low_bytes(Ints x) { return narrowed<Chars>(x, Ints{} + 0x0C080400, Ints{0, 4}); }
+DEVICE Shorts low_shorts(Words x) {
+  constexpr int LOW = 0x05040100, HIGH = 0x0D0C0908;
+  return narrowed<Shorts>((Ints)x, Ints{LOW, HIGH, 0, 0, LOW, HIGH}, Ints{0, 1, 4, 5});
+}
+#else
+DEVICE Chars low_bytes(Ints x) { return CONVERT(x, Chars); }
+DEVICE Shorts low_shorts(Words x) { return CONVERT(x, Shorts); }
+#endif
 
 // A vector of as many doubles is wider than a register, and would be kept in memory.
 struct WideSum {
@@ -143,11 +190,11 @@ template <class Raw, class T> DEVICE void write_some(T* to, const Raw& raw, int 
   memcpy(to, &raw, n * sizeof(T));
 }
 
-DEVICE float widest_in_block(Floats x) {
+DEVICE Ints widest_in_block(Ints x) {
   UNROLL for (int offset = WIDTH / 2; offset; offset /= 2) {
-    Floats other;
+    Ints other;
     UNROLL for (int l = 0; l < WIDTH; l++) other[l] = x[l ^ offset];
-    x = other > x ? other : x;
+    x = greater(other, x);
   }
-  return x[0];
+  return x;
 }

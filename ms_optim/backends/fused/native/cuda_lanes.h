@@ -35,6 +35,7 @@ DEVICE Shorts to_float16(Floats x) {
 }
 
 DEVICE Floats lanes_sqrt(Floats x) { return sqrtf(x); }
+DEVICE Floats lanes_floor(Floats x) { return floorf(x); }
 
 template <int BYTES> struct Word;
 template <> struct Word<4> { typedef uint32_t type; };
@@ -42,6 +43,11 @@ template <> struct Word<8> { typedef uint2 type; };
 template <> struct Word<16> { typedef uint4 type; };
 
 DEVICE Ints integers(Ints x) { return x; }
+DEVICE Chars low_bytes(Ints x) { return (Chars)x; }
+DEVICE Shorts low_shorts(Words x) { return (Shorts)x; }
+DEVICE Ints greater(Ints x, Ints y) { return x > y ? x : y; }
+DEVICE Ints lesser(Ints x, Ints y) { return x < y ? x : y; }
+DEVICE Floats lesser_or_second(Floats x, Floats y) { return x < y ? x : y; }
 
 struct WideSum {
   double sum = 0;
@@ -86,7 +92,7 @@ DEVICE double sum_of_warp(double own) {
 }
 
 // A warp holds one block.
-DEVICE float widest_in_block(float own) {
-  for (int offset = 16; offset; offset /= 2) own = fmaxf(own, __shfl_xor_sync(~0u, own, offset));
+DEVICE Ints widest_in_block(Ints own) {
+  for (int offset = 16; offset; offset /= 2) own = greater(own, __shfl_xor_sync(~0u, own, offset));
   return own;
 }

@@ -15,7 +15,7 @@ DEVICE M spread(bool x) { EACH_PART(M, splat(x)); }
 
 // The functions that no vector instruction has.
 #define BY_LANE(name) DEVICE Floats lanes_##name(Floats x) { EACH_LANE(MATH(name##f)(lane(x, l))); }
-BY_LANE(floor) BY_LANE(exp) BY_LANE(log) BY_LANE(cos) BY_LANE(sin) BY_LANE(tanh)
+BY_LANE(exp) BY_LANE(log) BY_LANE(cos) BY_LANE(sin) BY_LANE(tanh)
 DEVICE Floats lanes_pow(Floats x, Floats y) { EACH_LANE(MATH(powf)(lane(x, l), lane(y, l))); }
 
 #define UNARY(name, scalar, lanes)                                       \
@@ -81,74 +81,54 @@ template <> struct Format<float16> {
   static DEVICE Floats widen(Raw x) { return from_float16(x); }
   static DEVICE Raw narrow(Floats x) { return to_float16(x); }
 };
+DEVICE Floats nearest_bfloat16(Floats x) {
+  Words bits = bits_as<Words>(x), nearest = bits + 0x7FFFu + (bits >> 16 & 1u);
+  return bits_as<Floats>((x != x ? bits | 0x400000u : nearest) & 0xFFFF0000u);
+}
 template <> struct Format<bfloat16> {
   typedef Shorts Raw;
   static DEVICE Floats widen(Raw x) { return bits_as<Floats>((Words)integers(x) << 16); }
-  static DEVICE Raw narrow(Floats x) {
-    Words bits = bits_as<Words>(x), nearest = (bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16;
-    return CONVERT(x != x ? bits >> 16 | 0x40u : nearest, Shorts);
-  }
+  static DEVICE Raw narrow(Floats x) { return low_shorts(bits_as<Words>(nearest_bfloat16(x)) >> 16); }
 };
 // For values that are rounded already.
 struct exact_bfloat16 { uint16_t bits; };
 template <> struct Format<exact_bfloat16> {
   typedef Shorts Raw;
-  static DEVICE Raw narrow(Floats x) { return CONVERT(bits_as<Words>(x) >> 16, Shorts); }
+  static DEVICE Raw narrow(Floats x) { return low_shorts(bits_as<Words>(x) >> 16); }
 };
-template <class Narrow> struct IntegerFormat {
-  typedef Narrow Raw;
-  static DEVICE Floats widen(Raw x) { return CONVERT(integers(x), Floats); }
-  static DEVICE Raw narrow(Floats x) { return CONVERT(CONVERT(x, Ints), Raw); }
+template <> struct Format<int8_t> {
+  typedef Chars Raw;
+  static DEVICE Raw narrow(Floats x) { return low_bytes(CONVERT(x, Ints)); }
 };
-template <> struct Format<int8_t> : IntegerFormat<Chars> {};
-template <> struct Format<uint8_t> : IntegerFormat<Bytes> {};
 
 // `n` elements, which is LANES but at a tensor's end; the other lanes read as zero.
-template <class T> DEVICE V load(const T* from, int n) {
-  Parts<typename Format<T>::Raw> raw = {};
+template <class Raw, class T> DEVICE Parts<Raw> load_raw(const T* from, int n) {
+  Parts<Raw> raw = {};
   if (n == LANES) read_whole(raw, from);
   else read_some(raw, from, n);
-  EACH_PART(V, Format<T>::widen(raw.part[k]));
+  return raw;
 }
-
-template <class T> DEVICE void store(T* to, int n, const V& x) {
-  Parts<typename Format<T>::Raw> raw;
-  UNROLL for (int k = 0; k < PARTS; k++) raw.part[k] = Format<T>::narrow(x.part[k]);
+template <class Raw, class T> DEVICE void store_raw(T* to, int n, const Parts<Raw>& raw) {
   if (n == LANES) write_whole(to, raw);
   else write_some(to, raw, n);
 }
 
-DEVICE V load_per_block(const float* from, int64_t i, int n) {
-  return spread(n > 0 ? from[i / BLOCK] : 0.0f);
+template <class T> DEVICE V load(const T* from, int n) {
+  auto raw = load_raw<typename Format<T>::Raw>(from, n);
+  EACH_PART(V, Format<T>::widen(raw.part[k]));
 }
-DEVICE void store_per_block(float* to, int64_t i, int n, const V& x) {
-  if (n > 0 && i % BLOCK == 0) to[i / BLOCK] = lane(x.part[0], 0);
+template <class T> DEVICE void store(T* to, int n, const V& x) {
+  Parts<typename Format<T>::Raw> raw;
+  UNROLL for (int k = 0; k < PARTS; k++) raw.part[k] = Format<T>::narrow(x.part[k]);
+  store_raw(to, n, raw);
 }
 
 template <class T> DEVICE V op_round(const V& x) {
   EACH_PART(V, Format<T>::widen(Format<T>::narrow(x.part[k])));
 }
+template <> DEVICE V op_round<bfloat16>(const V& x) { EACH_PART(V, nearest_bfloat16(x.part[k])); }
 template <class T> DEVICE double op_round(double x) {
   return lane(op_round<T>(spread((float)x)).part[0], 0);
-}
-
-DEVICE Floats part_stochastic_bfloat16(Floats x, Floats uniform) {
-  Words moved = bits_as<Words>(x) + CONVERT(CONVERT(uniform * 65536.0f, Ints), Words);
-  Floats rounded = bits_as<Floats>(moved & 0xFFFF0000u);
-  return x != x ? x : rounded;
-}
-DEVICE V op_stochastic_bfloat16(const V& x, const V& uniform) {
-  EACH_PART(V, part_stochastic_bfloat16(x.part[k], uniform.part[k]));
-}
-
-DEVICE Floats part_noise(uint32_t seed, uint32_t index) {
-  Words bits = (lane_numbers() + index) * 0x2C1B3C6Du + seed;
-  bits = (bits ^ bits >> 16) * 0x7FEB352Du;
-  bits = (bits ^ bits >> 15) * 0x297A2D39u;
-  return CONVERT(CONVERT((bits ^ bits >> 16) >> 8, Ints), Floats) * (1.0f / (1 << 24));
-}
-DEVICE V op_noise(uint32_t seed, int64_t index) {
-  EACH_PART(V, part_noise(seed, (uint32_t)(index + k * WIDTH)));
 }
 
 // Lanes past a tensor's end hold whatever the rule makes of zeros, which may be NaN.
@@ -156,15 +136,6 @@ DEVICE V first_lanes(const V& x, int n) {
   if (n == LANES) return x;
   EACH_PART(V, CONVERT(lane_numbers(), Ints) + k * WIDTH < n ? x.part[k] : splat(0.0f));
 }
-
-struct BlockMaximum {
-  Floats most = {};
-  DEVICE void add(const V& values, int n) {
-    V x = first_lanes(values, n);
-    UNROLL for (int k = 0; k < PARTS; k++) most = x.part[k] > most ? x.part[k] : most;
-  }
-  DEVICE V result() const { return spread(widest_in_block(most)); }
-};
 
 struct Sum {
   WideSum lanes;

@@ -1,0 +1,103 @@
+// The operations of language/formats.py. Codes and random bits stay integers as long as they can.
+struct Codes {
+  Ints part[PARTS];
+  DEVICE operator V() const { EACH_PART(V, CONVERT(part[k], Floats)); }
+};
+DEVICE Codes load(const int8_t* from, int n) {
+  auto raw = load_raw<Chars>(from, n);
+  EACH_PART(Codes, integers(raw.part[k]));
+}
+DEVICE Codes load(const uint8_t* from, int n) {
+  auto raw = load_raw<Bytes>(from, n);
+  EACH_PART(Codes, integers(raw.part[k]));
+}
+template <class T> DEVICE void store(T* to, int n, const Codes& x) {
+  Parts<Chars> raw;
+  UNROLL for (int k = 0; k < PARTS; k++) raw.part[k] = low_bytes(x.part[k]);
+  store_raw(to, n, raw);
+}
+
+DEVICE V load_per_block(const float* from, uint64_t i, int n) {
+  return spread(n > 0 ? from[i / BLOCK] : 0.0f);
+}
+DEVICE void store_per_block(float* to, uint64_t i, int n, const V& x) {
+  if (n > 0 && i % BLOCK == 0) to[i / BLOCK] = lane(x.part[0], 0);
+}
+
+// As integers, sizes keep their order. One more in the exponent makes inf and NaN negative.
+struct BlockMaximum {
+  static constexpr uint32_t DOUBLED = 1 << 23;
+  Ints most = Ints{} + (int32_t)DOUBLED;
+  DEVICE void add(const V& values, int n) {
+    V x = first_lanes(values, n);
+    UNROLL for (int k = 0; k < PARTS; k++) {
+      most = greater(most, (Ints)(bits_as<Words>(x.part[k]) + DOUBLED));
+    }
+  }
+  DEVICE V result() const { EACH_PART(V, bits_as<Floats>((Words)widest_in_block(most) - DOUBLED)); }
+};
+
+struct Noise {
+  Words part[PARTS];  // Of 16 bits.
+  DEVICE operator V() const { EACH_PART(V, CONVERT((Ints)part[k], Floats) * (1.0f / (1 << 16))); }
+};
+DEVICE uint32_t hashed(uint32_t bits) {
+  bits = (bits ^ bits >> 16) * 0x7FEB352Du;
+  bits = (bits ^ bits >> 15) * 0x297A2D39u;
+  return bits ^ bits >> 16;
+}
+struct NoiseSource {
+  uint32_t stride;
+  Words first;
+  DEVICE NoiseSource(uint32_t seed, int64_t start) : stride(hashed(seed ^ 0x2C1B3C6Du)) {
+    first = (lane_numbers() + (uint32_t)start) * stride + hashed(seed);
+  }
+  DEVICE Noise at(int64_t i) const {
+    EACH_PART(Noise, (first + (uint32_t)(i + k * WIDTH) * stride) >> 16);
+  }
+};
+
+DEVICE Floats part_stochastic_bfloat16(Floats x, Words noise) {
+  return x != x ? x : bits_as<Floats>((bits_as<Words>(x) + noise) & 0xFFFF0000u);
+}
+DEVICE V op_stochastic_bfloat16(const V& x, const Noise& noise) {
+  EACH_PART(V, part_stochastic_bfloat16(x.part[k], noise.part[k]));
+}
+
+// A code is the low bits of what is left of a float without 20 bits of its mantissa.
+constexpr float TOP = 1.875f, SIGNED_OFFSET = 0x1p-15f, UNSIGNED_OFFSET = 0x1p-31f;
+constexpr uint32_t SIGN = 0x80000000u;
+DEVICE Words code_of(Floats size, float offset, Words noise) {
+  return (bits_as<Words>(lesser_or_second(size + offset, splat(TOP))) + (noise << 4)) >> 20;
+}
+DEVICE Floats size_of(Words code, float offset) {
+  return bits_as<Floats>(code | bits_as<uint32_t>(offset)) - offset;
+}
+DEVICE Ints part_packed_int8(Floats x, Words noise) {
+  Words code = code_of(part_abs(x), SIGNED_OFFSET, noise);
+  return (Ints)((code & 0x7Fu) | (bits_as<Words>(x) >> 24 & ~0x7Fu));
+}
+DEVICE Ints part_packed_uint8(Floats x, Words noise) {
+  Ints code = (Ints)(code_of(part_abs(x), UNSIGNED_OFFSET, noise) & 0xFFu);
+  return greater(code, lesser(bits_as<Ints>(x), Ints{} + 1));
+}
+DEVICE Floats part_unpacked_int8(Words code) {
+  return bits_as<Floats>(bits_as<Words>(size_of(code << 20 & 0x7F00000u, SIGNED_OFFSET)) | (code & SIGN));
+}
+DEVICE Codes op_packed_int8(const V& x, const Noise& noise) {
+  EACH_PART(Codes, part_packed_int8(x.part[k], noise.part[k]));
+}
+DEVICE Codes op_packed_uint8(const V& x, const Noise& noise) {
+  EACH_PART(Codes, part_packed_uint8(x.part[k], noise.part[k]));
+}
+DEVICE V op_unpacked_int8(const Codes& x) { EACH_PART(V, part_unpacked_int8((Words)x.part[k])); }
+DEVICE V op_unpacked_uint8(const Codes& x) {
+  EACH_PART(V, size_of((Words)x.part[k] << 20, UNSIGNED_OFFSET));
+}
+
+DEVICE V op_binade(const V& x, const V& least) {
+  EACH_PART(V, bits_as<Floats>(greater(bits_as<Ints>(x.part[k]) & 0x7F800000, bits_as<Ints>(least.part[k]))));
+}
+DEVICE V op_inverse_of_binade(const V& x) {
+  EACH_PART(V, bits_as<Floats>(0x7F000000u - bits_as<Words>(x.part[k])));
+}

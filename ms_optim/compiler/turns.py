@@ -1,0 +1,50 @@
+"""Lets a step come as several calls, each with some of the gradients.
+
+Until the last call, `LAST_TURN` is 0 and step-wide state stands still. A tensor takes its step in
+the call that has its gradient, or else in the last.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ms_optim.compiler.codecs import Plain
+from ms_optim.compiler.program import PRESENT, Kept, Program, Scalar, Store, store
+from ms_optim.language import nodes
+from ms_optim.language.nodes import Level, Node, Slot
+from ms_optim.language.rule import State
+from ms_optim.language.symbols import Symbol, read
+
+LAST_TURN = Slot("last_turn", Level.STEP, "int32")
+TURNS = 16  # Of about one size.
+_HAD_TURN = Slot("had_turn", Level.TENSOR, "int32")
+_KEPT = Kept(State("", prefix="ms_optim.had_turn."), Plain(_HAD_TURN), is_saved=False)
+
+
+def needs_all_gradients(program: Program) -> bool:
+    return any(kernel.terms for kernel in program.kernels)
+
+
+def in_turns(program: Program) -> Program:
+    is_last, had_turn, present = read(LAST_TURN) > 0, read(_HAD_TURN) > 0, Symbol(PRESENT)
+    own_turn = (present | (is_last & ~had_turn)).node
+
+    def only(when: Node, each: Store) -> Store:
+        is_so_already = nodes.either(PRESENT, each.when) is PRESENT
+        return each if is_so_already else replace(each, when=nodes.both(each.when, when))
+
+    noted = store(_HAD_TURN, ~is_last & (had_turn | present))
+    kernels = (
+        replace(
+            kernel,
+            stores=(*(only(own_turn, each) for each in kernel.stores), noted),
+            kept=(*kernel.kept, _KEPT),
+        )
+        for kernel in program.kernels
+    )
+    return replace(
+        program,
+        kernels=tuple(kernels),
+        scalars=(*program.scalars, Scalar(LAST_TURN, 1, is_saved=False)),
+        stores=tuple(only(is_last.node, each) for each in program.stores),
+    )
