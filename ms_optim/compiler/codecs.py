@@ -76,6 +76,7 @@ class Blockwise:
 
     def encode(self, value: Value, seed: Symbol | None) -> Writes:
         scale = formats.block_maximum(F.abs(value))
+        value = value if self.format == "int8" else F.abs(value)
         # A little more, so that the largest value gets the top code, and decodes exactly.
         factor = self._top * (1 + 2.0**-22) / F.maximum(scale, _SMALLEST_NORMAL)
         uniform = 0.5 if seed is None else formats.noise(seed)

@@ -17,7 +17,7 @@ def rounded(x: Value, dtype: str) -> Symbol:
 
 
 def noise(seed: Symbol) -> Symbol:
-    """Uniform in [0, 1): the top 16 bits of `a + b * index`, with `a` and `b` hashed from `seed`.
+    """Uniform in [0, 1): the top 20 bits of `a + b * index`, with `a` and `b` hashed from `seed`.
 
     Any two elements get independent values, so errors add up as those of true random numbers do.
     """
@@ -37,7 +37,8 @@ def block_maximum(x: Value) -> Symbol:
 def packed(x: Value, uniform: Value, dtype: str) -> Symbol:
     """One of the two codes around `x`, without bias. int8 has the sign in its top bit.
 
-    What is too large or NaN gets the top code. uint8 keeps code 0 for zero itself.
+    What is too large or NaN gets the top code. uint8 takes no negative `x`, and keeps code 0 for
+    zero itself.
     """
     return apply(f"packed_{dtype}", x, uniform)
 

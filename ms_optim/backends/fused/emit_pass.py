@@ -29,6 +29,7 @@ class Loop:
         self.early: list[str] = []
         self.late: list[str] = []
         self.late_values: set[Node] = set()
+        self.per_block: dict[Node, str] = {}  # Late values that a block's elements share.
         self.carried: dict[Node, None] = {}  # From the early loop to the late one.
         self.sums: list[int] = []
 
@@ -51,6 +52,11 @@ class Loop:
 
     def define(self, found: Node, expression: str) -> str:
         is_late = not self.late_values.isdisjoint(found.args)
+        elements = filter(is_element, found.args)
+        if is_late and all(arg.op == "block_max" or arg in self.per_block for arg in elements):
+            self.late_values.add(found)
+            self.per_block[found] = expression
+            return self.names[found]
         (self.late if is_late else self.early).append(
             f"const auto {self.names[found]} = {expression};"
         )
@@ -123,18 +129,20 @@ class Loop:
             return _elements("t.begin(), t.end()", self.early)
         maxima = [name for found, name in self.names.items() if found.op == "block_max"]
         carried = {self.names[found]: "M" if found.is_truth else "V" for found in self.carried}
-        keep = [f"{name}_kept[turn(i - from)] = {name};" for name in carried]
-        fetch = [f"const auto {name} = {name}_kept[turn(i - from)];" for name in carried]
-        return block(
-            "FOR_BLOCKS(from, to, t.begin(), t.end())",
-            [
-                *(f"BlockMaximum {name}_of;" for name in maxima),
-                *(f"{kind} {name}_kept[TURNS];" for name, kind in carried.items()),
-                *_elements("from, to", self.early + keep),
-                *(f"const V {name} = {name}_of.result();" for name in maxima),
-                *_elements("from, to", fetch + self.late),
-            ],
-        )
+        keep = [f"{name}_kept[turn] = {name};" for name in carried]
+        fetch = [f"const auto {name} = {name}_kept[turn];" for name in carried]
+        between = [f"{name} = {name}_of.take();" for name in maxima]
+        between += [f"{self.names[found]} = {value};" for found, value in self.per_block.items()]
+        shared = [*maxima, *(self.names[found] for found in self.per_block)]
+        return [
+            *(f"BlockMaximum {name}_of;" for name in maxima),
+            *(f"V {name} = {{}};" for name in shared),
+            *(f"{kind} {name}_kept[TURNS];" for name, kind in carried.items()),
+            "for_blocks(t.begin(), t.end(),",
+            *block("IN_TURN(i, n, turn)", self.early + keep, ","),
+            *block("BETWEEN", between, ","),
+            *block("IN_TURN(i, n, turn)", fetch + self.late, ");"),
+        ]
 
 
 class DoubleLoop(Loop):

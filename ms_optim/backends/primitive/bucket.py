@@ -100,6 +100,8 @@ class PieceElements(Elements):
             value = self.cast(
                 self.in_turn(source.call(op.item, "gradients", self.members[0])), dtype
             )
+        elif holders[0].dtype == ms.bfloat16:  # Made to wait, it would need a copy that no op makes.
+            value = self.in_turn(self.cast(source.ref(holders[0]), dtype))
         else:
             value = self.in_turn(source.ref(holders[0]))
             value = value if holders[0].dtype == memory.DTYPES[dtype] else self.cast(value, dtype)

@@ -93,7 +93,7 @@ def noise(seeds: Tensor, start: int, stop: int) -> Tensor:
     firsts = _indices(start, stop, BLOCK) * stride + _hashed(seeds)
     within = _cut(tile(_indices(0, BLOCK, 1) * stride, (1, firsts.shape[1])), length)
     bits = _add_all((per_element(firsts, length), within))
-    return cast(_shifted(bits, 16), ms.float32) * 2.0**-16
+    return cast(_shifted(bits, 12), ms.float32) * 2.0**-20
 
 
 def _power_of_two_below(size: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ def _power_of_two_below(size: Tensor) -> Tensor:
 def stochastic_bfloat16(x: Tensor, uniform: Tensor) -> Tensor:
     size = _abs(x)
     spacing = _power_of_two_below(size) * 2.0**-7
-    steps = _floor(_divide(size, spacing) + uniform)
+    steps = _floor(_divide(size, spacing) + _floor(uniform * 2.0**16) * 2.0**-16)
     rounded = steps * spacing * _sign(x)
     return select(_is_finite(rounded), rounded, x)
 

@@ -39,7 +39,7 @@ DEVICE Floats splat(float x) { return x - Floats{}; }
 DEVICE Truths splat(bool x) { return (x ? -1 : 0) - Ints{}; }
 DEVICE Words lane_numbers() {
   Words result;
-  for (int l = 0; l < WIDTH; l++) result[l] = l;
+  UNROLL for (int l = 0; l < WIDTH; l++) result[l] = l;
   return result;
 }
 DEVICE float lane(Floats x, int l) { return x[l]; }
@@ -192,8 +192,12 @@ template <class Raw, class T> DEVICE void write_some(T* to, const Raw& raw, int 
 
 DEVICE Ints widest_in_block(Ints x) {
   UNROLL for (int offset = WIDTH / 2; offset; offset /= 2) {
+#if defined(__clang__)
     Ints other;
     UNROLL for (int l = 0; l < WIDTH; l++) other[l] = x[l ^ offset];
+#else  // GCC would move those lanes one by one.
+    Ints other = __builtin_shuffle(x, (Ints)lane_numbers() ^ offset);
+#endif
     x = greater(other, x);
   }
   return x;

@@ -8,11 +8,24 @@ template <class Body> DEVICE void for_elements(int64_t begin, int64_t end, Body 
 }
 
 // A loop that needs its blocks' maxima goes through each block twice, keeping values in between.
-#define FOR_BLOCKS(from, to, begin, end)                                                        \
-  for (int64_t from = begin, last = end, to; to = from + BLOCK < last ? from + BLOCK : last, from < last; \
-       from = to)
 constexpr int TURNS = BLOCK / LANES;
-DEVICE int turn(int64_t offset) { return (uint64_t)offset / LANES; }
+#define IN_TURN(i, n, turn) [&](int64_t i, int n, int turn) __attribute__((always_inline))
+#define BETWEEN [&]() __attribute__((always_inline))
+
+template <class Early, class Between, class Late>
+DEVICE void for_blocks(int64_t begin, int64_t end, Early early, Between between, Late late) {
+  int64_t rest = end - (end - begin) % BLOCK;
+  for (int64_t from = begin; from < rest; from += BLOCK) {
+    if (from % BLOCK) __builtin_unreachable();  // So a block's scale is fetched and stored once.
+    for (int turn = 0; turn < TURNS; turn++) early(from + turn * LANES, LANES, turn);
+    between();
+    for (int turn = 0; turn < TURNS; turn++) late(from + turn * LANES, LANES, turn);
+  }
+  auto lanes = [&](int64_t i) { return end - i < LANES ? (int)((end - i) % LANES) : LANES; };
+  for (int64_t i = rest; i < end; i += LANES) early(i, lanes(i), (i - rest) / LANES);
+  between();
+  for (int64_t i = rest; i < end; i += LANES) late(i, lanes(i), (i - rest) / LANES);
+}
 
 // A plain store first reads the line that it overwrites. A large step gains nothing from having
 // that line in the cache, so state that it only writes goes straight to memory.

@@ -10,11 +10,14 @@ template <class Body> DEVICE void for_elements(int64_t begin, int64_t end, Body 
 }
 
 // All warps take a block each at once, so a thread keeps its values in registers.
-#define FOR_BLOCKS(from, to, begin, end)     \
-  for (int64_t from = begin, last = end, to; \
-       to = from + TEAM * LANES < last ? from + TEAM * LANES : last, from < last; from = to)
 constexpr int TURNS = 1;
-DEVICE int turn(int64_t) { return 0; }
+#define IN_TURN(i, n, turn) [&](int64_t i, int n, int turn)
+#define BETWEEN [&]()
+
+template <class Early, class Between, class Late>
+DEVICE void for_blocks(int64_t begin, int64_t end, Early early, Between between, Late late) {
+  for_elements(begin, end, ELEMENTS(i, n) { early(i, n, 0), between(), late(i, n, 0); });
+}
 
 // A GPU does not read what it overwrites.
 DEVICE bool may_bypass_cache(int64_t, const float*) { return false; }

@@ -34,12 +34,16 @@ struct BlockMaximum {
       most = greater(most, (Ints)(bits_as<Words>(x.part[k]) + DOUBLED));
     }
   }
-  DEVICE V result() const { EACH_PART(V, bits_as<Floats>((Words)widest_in_block(most) - DOUBLED)); }
+  DEVICE V take() {
+    Floats widest = bits_as<Floats>((Words)widest_in_block(most) - DOUBLED);
+    *this = BlockMaximum();
+    EACH_PART(V, widest);
+  }
 };
 
 struct Noise {
-  Words part[PARTS];  // Of 16 bits.
-  DEVICE operator V() const { EACH_PART(V, CONVERT((Ints)part[k], Floats) * (1.0f / (1 << 16))); }
+  Words part[PARTS];
+  DEVICE operator V() const { EACH_PART(V, CONVERT((Ints)(part[k] >> 12), Floats) * 0x1p-20f); }
 };
 DEVICE uint32_t hashed(uint32_t bits) {
   bits = (bits ^ bits >> 16) * 0x7FEB352Du;
@@ -53,12 +57,12 @@ struct NoiseSource {
     first = (lane_numbers() + (uint32_t)start) * stride + hashed(seed);
   }
   DEVICE Noise at(int64_t i) const {
-    EACH_PART(Noise, (first + (uint32_t)(i + k * WIDTH) * stride) >> 16);
+    EACH_PART(Noise, first + (uint32_t)(i + k * WIDTH) * stride);
   }
 };
 
 DEVICE Floats part_stochastic_bfloat16(Floats x, Words noise) {
-  return x != x ? x : bits_as<Floats>((bits_as<Words>(x) + noise) & 0xFFFF0000u);
+  return x != x ? x : bits_as<Floats>((bits_as<Words>(x) + (noise >> 16)) & 0xFFFF0000u);
 }
 DEVICE V op_stochastic_bfloat16(const V& x, const Noise& noise) {
   EACH_PART(V, part_stochastic_bfloat16(x.part[k], noise.part[k]));
@@ -68,18 +72,18 @@ DEVICE V op_stochastic_bfloat16(const V& x, const Noise& noise) {
 constexpr float TOP = 1.875f, SIGNED_OFFSET = 0x1p-15f, UNSIGNED_OFFSET = 0x1p-31f;
 constexpr uint32_t SIGN = 0x80000000u;
 DEVICE Words code_of(Floats size, float offset, Words noise) {
-  return (bits_as<Words>(lesser_or_second(size + offset, splat(TOP))) + (noise << 4)) >> 20;
+  return (bits_as<Words>(lesser_or_second(size + offset, splat(TOP))) + (noise >> 12)) >> 20;
 }
 DEVICE Floats size_of(Words code, float offset) {
   return bits_as<Floats>(code | bits_as<uint32_t>(offset)) - offset;
 }
 DEVICE Ints part_packed_int8(Floats x, Words noise) {
-  Words code = code_of(part_abs(x), SIGNED_OFFSET, noise);
-  return (Ints)((code & 0x7Fu) | (bits_as<Words>(x) >> 24 & ~0x7Fu));
+  Words code = code_of(part_abs(x), SIGNED_OFFSET, noise), sign = bits_as<Words>(x) >> 24;
+  return (Ints)(sign ^ ((sign ^ code) & 0x7Fu));
 }
 DEVICE Ints part_packed_uint8(Floats x, Words noise) {
-  Ints code = (Ints)(code_of(part_abs(x), UNSIGNED_OFFSET, noise) & 0xFFu);
-  return greater(code, lesser(bits_as<Ints>(x), Ints{} + 1));
+  Ints first = Ints{} + (bits_as<int32_t>(UNSIGNED_OFFSET) >> 20) + 1;
+  return greater((Ints)code_of(x, UNSIGNED_OFFSET, noise), lesser(bits_as<Ints>(x), first));
 }
 DEVICE Floats part_unpacked_int8(Words code) {
   return bits_as<Floats>(bits_as<Words>(size_of(code << 20 & 0x7F00000u, SIGNED_OFFSET)) | (code & SIGN));
