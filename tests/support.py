@@ -79,7 +79,7 @@ def state_of(optimizer):
     return {key: np.array(value.asnumpy()) for key, value in optimizer.state_dict().items()}
 
 
-class _CompiledStep(ms.nn.Cell):
+class CompiledStep(ms.nn.Cell):
     def __init__(self, optimizer):
         super().__init__(auto_prefix=False)
         self.optimizer = optimizer
@@ -90,7 +90,7 @@ class _CompiledStep(ms.nn.Cell):
 
 def stepper(optimizer):
     """`step(gradients)`, inside a compiled graph in graph mode. Takes arrays, Tensors or None."""
-    cell = _CompiledStep(optimizer)
+    cell = CompiledStep(optimizer)
 
     def step(gradients):
         weights = optimizer.parameters

@@ -100,7 +100,8 @@ class PieceElements(Elements):
             value = self.cast(
                 self.in_turn(source.call(op.item, "gradients", self.members[0])), dtype
             )
-        elif holders[0].dtype == ms.bfloat16:  # Made to wait, it would need a copy that no op makes.
+        elif holders[0].dtype == ms.bfloat16 and self.step.passes > 1:
+            # A graph would copy a Parameter that waits in two passes, and no op copies bfloat16.
             value = self.in_turn(self.cast(source.ref(holders[0]), dtype))
         else:
             value = self.in_turn(source.ref(holders[0]))

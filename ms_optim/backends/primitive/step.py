@@ -12,7 +12,7 @@ from ms_optim.backends import memory
 from ms_optim.backends.generated import EagerCell, Source, sequence
 from ms_optim.backends.primitive import operations as op
 from ms_optim.backends.walk import Part, Renderer, render
-from ms_optim.compiler.passes import Tick, Timetable, Work
+from ms_optim.compiler.passes import Tick, Timetable, Work, tick_of
 from ms_optim.compiler.program import Program, Store
 from ms_optim.language.nodes import TRUE, Level, Node, Slot, load, walk
 
@@ -142,6 +142,7 @@ class StepOps(NumberOps):
         self.terms: dict[Node, list[str]] = defaultdict(list)
         self.setting_tables: dict[str, str] = {}
         self.numbers: dict[tuple[Node, str], str] = {}
+        self.passes = 0
         self.latest: list[str] = []  # What the last piece of elements ended with.
 
     def load(self, found: Node) -> str:
@@ -217,5 +218,6 @@ class OpsRenderer(Renderer[str]):
         return self.columns if tick is Tick.TENSOR else self.elements
 
     def cell(self, timetable: Timetable) -> EagerCell:
+        self.step.passes = sum(tick_of(time) is Tick.ELEMENT for time in timetable.times)
         render(timetable, self)
         return self.step.source.build(self.step.tensor(1.0, "float32"))
