@@ -27,9 +27,11 @@ Arrays = list[np.ndarray]
 Entrant = tuple[Contender, Callable[[], Arrays]]  # With a way to read its weights.
 
 
-def ours(weights: Arrays, gradients: Arrays, mode: str) -> Entrant:
+def ours(
+    weights: Arrays, gradients: Arrays, mode: str, kind: type = ms_optim.Muon, **options: object
+) -> Entrant:
     params = parameters_of([each.copy() for each in weights])
-    optimizer = ms_optim.Muon(params, backend="fused")
+    optimizer = kind(params, backend="fused", **options)
     contender = in_mindspore(optimizer, gradients_of(gradients, mode), mode)
     return contender, lambda: [each.asnumpy() for each in params]
 
@@ -69,8 +71,11 @@ def compare(width: int, layers: int, rounds: int, mode: str) -> None:
         "ours": ours(weights, gradients, mode),
     }
     require_agreement(entrants, weights)
-    times = in_turns({name: contender for name, (contender, _) in entrants.items()}, rounds)
-    cells = " | ".join(f"{times.milliseconds(name):.1f}" for name in entrants)
+    contenders = {name: contender for name, (contender, _) in entrants.items()}
+    contenders["accumulating"] = ours(weights, gradients, mode, accumulate=10**9)[0]
+    contenders["AdamW"] = ours(weights, gradients, mode, ms_optim.AdamW)[0]
+    times = in_turns(contenders, rounds)
+    cells = " | ".join(f"{times.milliseconds(name):.1f}" for name in contenders)
     print(f"| {width} | {mode} | {cells} |", flush=True)
 
 
@@ -82,8 +87,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if min(*arguments.widths, arguments.layers, arguments.rounds) < 1:
         parser.error(f"every number must be at least 1, got {vars(arguments)}")
-    print("| Width | Mode | torch, ms | torch, float32 | Ours |")
-    print("|---|---|---|---|---|")
+    print("| Width | Mode | torch, ms | torch, float32 | Ours | Accumulating | AdamW |")
+    print("|---|---|---|---|---|---|---|")
     for width in arguments.widths:
         for mode in MODES:
             with in_mode(mode):

@@ -32,7 +32,7 @@ Curve = list[tuple[int, float, float]]  # Steps, seconds, validation loss.
 
 
 def build_optimizer(
-    name: str, model: Transformer, steps: int, state_dtype: str
+    name: str, model: Transformer, steps: int, **options: object
 ) -> ms_optim.Optimizer:
     peak, decay = SETTINGS[name]
     warmup = steps // 20
@@ -47,9 +47,7 @@ def build_optimizer(
         settings = {"learning_rate": peak, "warmup_steps": warmup}
     elif name == "Muon":
         settings["adjust_lr_fn"] = "match_rms_adamw"
-    return getattr(ms_optim, name)(
-        groups, weight_decay=decay, clip_norm=1.0, state_dtype=state_dtype, **settings
-    )
+    return getattr(ms_optim, name)(groups, weight_decay=decay, clip_norm=1.0, **options, **settings)
 
 
 def next_character_batch(tokens: np.ndarray, random: np.random.Generator) -> Batch:
@@ -57,10 +55,12 @@ def next_character_batch(tokens: np.ndarray, random: np.random.Generator) -> Bat
     return batch(rows[:, :-1], rows[:, 1:], np.ones((BATCH, CONTEXT)))
 
 
-def train(name: str, text: Text, steps: int, state_dtype: str, seed: int) -> Curve:
+def train(
+    name: str, text: Text, steps: int, seed: int, dtype: ms.dtype = ms.float32, **options: object
+) -> Curve:
     """Every optimizer gets the same first weights and the same batches."""
-    model = Transformer(text.vocabulary, causal=True, seed=seed)
-    optimizer = build_optimizer(name, model, steps, state_dtype)
+    model = Transformer(text.vocabulary, causal=True, seed=seed, dtype=dtype)
+    optimizer = build_optimizer(name, model, steps, **options)
     step = ms_optim.TrainStep(model, optimizer)
     evaluated = optimizer.averaged if name == "ScheduleFreeAdamW" else contextlib.nullcontext
     random, fixed = np.random.default_rng(seed), np.random.default_rng(0)
@@ -117,7 +117,9 @@ def main() -> None:
     ms.set_context(mode=ms.GRAPH_MODE)
     curves = {}
     for name in arguments.optimizers:
-        curves[name] = train(name, text, arguments.steps, arguments.state_dtype, arguments.seed)
+        curves[name] = train(
+            name, text, arguments.steps, arguments.seed, state_dtype=arguments.state_dtype
+        )
         steps, seconds, loss = curves[name][-1]
         print(
             f"{name}: validation loss {loss:.4f} after {steps} steps, {seconds:.1f} s", flush=True

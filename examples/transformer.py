@@ -45,6 +45,11 @@ def _matrix(random: np.random.Generator, rows: int, columns: int, dtype: ms.dtyp
     return ms.Parameter(ms.Tensor(random.normal(0, 0.5 / columns**0.5, (rows, columns)), dtype))
 
 
+def _usable(weight: ms.Parameter) -> ms.Tensor:
+    """Few of MindSpore's ops for the CPU take bfloat16."""
+    return weight.float() if weight.dtype == ms.bfloat16 else weight
+
+
 class Linear(nn.Cell):
     def __init__(
         self, random: np.random.Generator, inputs: int, outputs: int, dtype: ms.dtype
@@ -54,7 +59,7 @@ class Linear(nn.Cell):
         self.product = ops.MatMul(transpose_b=True)
 
     def construct(self, x: ms.Tensor) -> ms.Tensor:
-        return self.product(x, self.weight)
+        return self.product(x, _usable(self.weight))
 
 
 class LayerNorm(nn.Cell):
@@ -109,7 +114,7 @@ class Transformer(nn.Cell):
         self.cross_entropy = ops.SoftmaxCrossEntropyWithLogits()
 
     def construct(self, tokens: ms.Tensor, targets: ms.Tensor, weights: ms.Tensor) -> ms.Tensor:
-        x = self.blocks(ops.gather(self.embedding, tokens.reshape(-1), 0))
+        x = self.blocks(ops.gather(_usable(self.embedding), tokens.reshape(-1), 0))
         logits = self.head(self.final_norm(x)).float()
         wanted = ops.one_hot(targets.reshape(-1), logits.shape[1]).float()
         return (self.cross_entropy(logits, wanted)[0] * weights.reshape(-1)).sum()

@@ -1,9 +1,10 @@
-"""Our optimizer, the stock one and torch's, each ready to step on the same numbers."""
+"""Our optimizer, the stock one, torch's and DeepSpeed's, each ready to step on the same numbers."""
 
 from __future__ import annotations
 
 import importlib.util
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -13,6 +14,7 @@ from mindspore import nn
 
 from ms_optim import devices
 from ms_optim._mindspore import wait_for_queued_ops
+from ms_optim.backends import memory
 from ms_optim.bench.timing import Contender, in_turns
 from ms_optim.config.registry import create
 from ms_optim.engine.optimizer import Optimizer
@@ -30,9 +32,11 @@ _TORCH_NAMES = {
 }
 
 
-def parameters_of(arrays: Sequence[np.ndarray], prefix: str = "w") -> ms.ParameterTuple:
+def parameters_of(
+    arrays: Sequence[np.ndarray], prefix: str = "w", dtype: str | None = None
+) -> ms.ParameterTuple:
     return ms.ParameterTuple(
-        ms.Parameter(ms.Tensor(array), name=f"{prefix}{index}")
+        ms.Parameter(ms.Tensor(array, dtype and memory.DTYPES[dtype]), name=f"{prefix}{index}")
         for index, array in enumerate(arrays)
     )
 
@@ -65,10 +69,14 @@ class _StepInGraph(nn.Cell):
         return self.update(self.gradients)
 
 
-def gradients_of(arrays: Sequence[np.ndarray], mode: str) -> Sequence[ms.Tensor]:
+def gradients_of(
+    arrays: Sequence[np.ndarray], mode: str, dtype: str | None = None
+) -> Sequence[ms.Tensor]:
     """As a backward pass in that mode leaves them: the graph's own, or the results of ops."""
-    held = parameters_of(arrays, "g")
-    return held if mode == "graph" else tuple(gradient * 1 for gradient in held)
+    held = parameters_of(arrays, "g", dtype)
+    if mode == "graph":
+        return held
+    return tuple(ms.Tensor(each) if each.dtype == ms.bfloat16 else each * 1 for each in held)
 
 
 def in_mindspore(
@@ -81,7 +89,7 @@ def in_mindspore(
 
 
 def fastest_in_torch(
-    name: str, weights: Sequence[np.ndarray], gradients: Sequence[np.ndarray]
+    name: str, weights: Sequence[np.ndarray], gradients: Sequence[np.ndarray], dtype: str
 ) -> tuple[str, Contender] | None:
     """The quickest of torch's variants, and its name. None without torch or such an optimizer."""
     if importlib.util.find_spec("torch") is None:
@@ -92,10 +100,10 @@ def fastest_in_torch(
     device = "cuda" if devices.current().is_cuda else "cpu"
     if kind is None or (device == "cuda" and not torch.cuda.is_available()):
         return None
-    given = [torch.tensor(each, device=device) for each in gradients]
+    given = [torch.tensor(each, device=device, dtype=getattr(torch, dtype)) for each in gradients]
 
     def variant(**flags: bool) -> Contender:
-        own = [torch.tensor(each, device=device) for each in weights]
+        own = [torch.tensor(each, device=device, dtype=getattr(torch, dtype)) for each in weights]
         masters = [each.float() for each in own]
         wide = [each.float() for each in given]
         for master, gradient in zip(masters, wide):
@@ -118,3 +126,20 @@ def fastest_in_torch(
     times = in_turns(variants, rounds=2)
     fastest = min(variants, key=times.milliseconds)
     return fastest, variants[fastest]
+
+
+def in_deepspeed(
+    name: str, weights: Sequence[np.ndarray], gradients: Sequence[np.ndarray]
+) -> Contender | None:
+    """Its CPUAdam, which it builds at first use. None without it, or for another optimizer."""
+    is_adam = _TORCH_NAMES.get(name, name) in ("Adam", "AdamW")
+    if not (is_adam and devices.current().is_host and importlib.util.find_spec("deepspeed")):
+        return None
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    import torch
+
+    own = [torch.tensor(each) for each in weights]
+    for weight, gradient in zip(own, gradients):
+        weight.grad = torch.tensor(gradient)
+    kind = importlib.import_module("deepspeed.ops.adam").DeepSpeedCPUAdam
+    return Contender(kind(own, lr=RATE, adamw_mode=name != "Adam").step)

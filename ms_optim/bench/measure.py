@@ -14,13 +14,14 @@ from typing import TypeVar
 import mindspore as ms
 import numpy as np
 
+from ms_optim.backends.memory import to_numpy
 from ms_optim.backends.scratch import folder_of_this_process
 from ms_optim.bench import contenders, footprint, limit, workloads
 from ms_optim.bench.contenders import gradients_of, in_mindspore, our_optimizer, parameters_of
 from ms_optim.bench.timing import Contender, Following, in_turns
 from ms_optim.engine.optimizer import Optimizer
 
-PEERS = ("torch", "stock")
+PEERS = ("torch", "stock", "deepspeed")
 TOLERANCE = 1e-5
 _Cell = TypeVar("_Cell", bound=ms.nn.Cell)
 
@@ -49,6 +50,8 @@ class Result:
     error: float
     stock_first_step_seconds: float | None = None
     stock_peak_bytes: int | None = None
+    deepspeed: float | None = None
+    bytes_per_parameter: float | None = None  # Of weights, gradients and state.
 
     @property
     def is_right(self) -> bool:
@@ -88,9 +91,9 @@ def measure(
 ) -> Result:
     """`options` are for our optimizer alone."""
     shapes = workloads.WORKLOADS[workload]
-    start, slopes = (workloads.arrays(shapes, seed, dtype) for seed in (0, 1))
+    start, slopes = (workloads.arrays(shapes, seed) for seed in (0, 1))
     with in_mode(mode), empty_cache():
-        weights, gradients = parameters_of(start), gradients_of(slopes, mode)
+        weights, gradients = parameters_of(start, dtype=dtype), gradients_of(slopes, mode, dtype)
         _start_mindspores_compiler(mode)
         ours, optimizer, first_step, peak = first_steps(name, weights, gradients, mode, **options)
         streams = limit.streams_of(optimizer)
@@ -102,8 +105,11 @@ def measure(
             empty = in_mindspore(limit.EmptyUpdate(weights), gradients, mode)
             entrants["empty"] = Following(entrants["limit"], empty)
         variant = failure = stock_first_step = stock_peak = None
-        if "torch" in peers and (found := contenders.fastest_in_torch(name, start, slopes)):
+        if "torch" in peers and (found := contenders.fastest_in_torch(name, start, slopes, dtype)):
             variant, entrants["torch"] = found
+        is_wanted = "deepspeed" in peers and dtype == "float32"
+        if is_wanted and (deepspeed := contenders.in_deepspeed(name, start, slopes)):
+            entrants["deepspeed"] = deepspeed
         if "stock" in peers and dtype == "float32":  # The stock classes have no master weights.
             try:
                 if build := contenders.stock_optimizer(name, parameters_of(start, "stock")):
@@ -117,6 +123,7 @@ def measure(
         ratios = {name: turns.ratio(name, "ours") for name in ("limit", *PEERS) if name in entrants}
         entrants.clear()  # The replay needs their memory.
         error_of_weights = _replay_error(name, optimizer, start, slopes, options, ours.steps_taken)
+    state_bytes = sum(entry.bytes for entry in optimizer._built.stored)
     return Result(
         name,
         workload,
@@ -133,11 +140,13 @@ def measure(
         failure,
         ratios,
         first_step,
-        sum(entry.bytes for entry in optimizer._built.stored),
+        state_bytes,
         peak,
         error_of_weights,
         stock_first_step,
         stock_peak,
+        times.get("deepspeed"),
+        2 * weights[0].itemsize + state_bytes / sum(array.size for array in start),
     )
 
 
@@ -187,13 +196,16 @@ def _replay_error(
         affordable = [index for index in sample if start[index].size <= 1_000_000]
         sample = sorted({max(affordable, key=lambda index: start[index].size), sample[-1]})
     other = "primitive" if optimizer.backend == "fused" else "fused"
-    weights = [ms.Parameter(ms.Tensor(start[i]), name=optimizer.parameters[i].name) for i in sample]
+    dtype = optimizer.parameters[0].dtype
+    weights = [
+        ms.Parameter(ms.Tensor(start[i], dtype), optimizer.parameters[i].name) for i in sample
+    ]
     replay = our_optimizer(name, weights, **{**options, "backend": other})
-    gradients = tuple(ms.Tensor(slopes[index]) for index in sample)
+    gradients = tuple(ms.Tensor(slopes[index], dtype) for index in sample)
     for _ in range(steps):
         replay(gradients)
     differences = [
-        np.abs(optimizer.parameters[index].asnumpy().astype(np.float32) - right.asnumpy())
+        np.abs(to_numpy(optimizer.parameters[index]).astype(np.float32) - to_numpy(right))
         for index, right in zip(sample, replay.parameters)
     ]
     return float(np.max([np.max(each) for each in differences]))

@@ -10,15 +10,17 @@ from ms_optim.bench.measure import Result
 _COLUMNS = {
     "optimizer": 17,
     "workload": 8,
-    "dtype": 7,
+    "dtype": 8,
     "mode": 8,
     "ours ms": 8,
     "of limit": 8,
     "empty graph": 11,
     "torch ms": 23,
     "stock ms": 15,
+    "deepspeed ms": 15,
     "first s (stock)": 15,
     "state MB": 8,
+    "B/param": 7,
     "peak MB (stock)": 15,
     "weights": 7,
 }
@@ -42,7 +44,7 @@ def heading() -> str:
 def row(result: Result) -> str:
     def peer(name: str) -> str:
         time = getattr(result, name)
-        return "-" if time is None else f"{time:.2f} ({result.ratios[name]:.1f}x)"
+        return "-" if time is None else f"{time:.2f} ({result.ratios[name]:.2f}x)"
 
     def beside(ours: float | None, stock: float | None, unit: float, digits: int) -> str:
         texts = [f"{each / unit:.{digits}f}" for each in (ours, stock) if each is not None]
@@ -59,8 +61,10 @@ def row(result: Result) -> str:
             "-" if result.empty_graph is None else f"{result.empty_graph:.2f}",
             f"{peer('torch')} {result.torch_variant or ''}",
             "fails" if result.stock_failure else peer("stock"),
+            peer("deepspeed"),
             beside(result.first_step_seconds, result.stock_first_step_seconds, 1, 1),
             f"{result.state_bytes / 1e6:.0f}",
+            beside(result.bytes_per_parameter, None, 1, 2),
             beside(result.peak_bytes, result.stock_peak_bytes, 1e6, 0),
             "right" if result.is_right else f"WRONG by {result.error:.2g}",
         ]

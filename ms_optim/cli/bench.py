@@ -63,8 +63,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtypes",
         nargs="+",
         default=list(_DTYPES),
-        choices=_DTYPES,
-        help="of weights and gradients; float16 has master weights (default: both)",
+        choices=(*_DTYPES, "bfloat16"),
+        help="of weights and gradients; all but float32 have masters (default: float32 float16)",
+    )
+    parser.add_argument(
+        "--state-dtype",
+        choices=("float32", "bfloat16", "int8"),
+        help="of our optimizer's state; the peers keep float32",
     )
     parser.add_argument(
         "--peers",
@@ -85,7 +90,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=_setting,
         metavar="NAME=VALUE",
-        help="arguments for our optimizer alone, such as clip_norm=1.0 state_dtype=int8",
+        help="arguments for our optimizer alone, such as clip_norm=1.0 master_bits=24",
     )
     parser.add_argument(
         "--device",
@@ -132,14 +137,15 @@ def run(arguments: argparse.Namespace) -> int:
     }
     print(", ".join(f"{name} {value}" for name, value in setting.items()))
     print(report.heading())
+    options = {"backend": arguments.backend, **dict(arguments.set)}
+    if arguments.state_dtype:
+        options["state_dtype"] = arguments.state_dtype
     results = []
     for workload, dtype, name, mode in itertools.product(
         arguments.workloads, arguments.dtypes, arguments.optimizers, arguments.modes
     ):
         case = (name, workload, dtype, mode, arguments.rounds, tuple(arguments.peers))
-        results.append(
-            measure.measure(*case, **{"backend": arguments.backend, **dict(arguments.set)})
-        )
+        results.append(measure.measure(*case, **options))
         print(report.row(results[-1]), flush=True)
         gc.collect()
     failures = {each.optimizer: each.stock_failure for each in results if each.stock_failure}

@@ -61,11 +61,11 @@ def row_products(x: Tensor, y: Tensor) -> Tensor:
     return reshape(_product(reshape(x, (count, 1, -1)), reshape(y, (count, -1, 1))), (count, 1))
 
 
-def _have_one_dtype(shapes: Sequence[Shape], dtypes: Sequence[object]) -> bool:
-    return len(set(map(str, dtypes))) == 1
+def _stack_takes(shapes: Sequence[Shape], dtypes: Sequence[object]) -> bool:
+    return len(set(map(str, dtypes))) == 1 and str(ms.bfloat16) not in str(dtypes[0])
 
 
-_are_alike = WhileCompiling(_have_one_dtype)
+_can_be_stacked = WhileCompiling(_stack_takes)
 # Mapped over hundreds of tensors, this compiles in half the time and memory of a plain function.
 _each, _assign_one = ops.HyperMap(), ops.MultitypeFuncGraph("assign_one")
 
@@ -80,7 +80,7 @@ def _cast_to(dtype: ms.dtype, x: Tensor) -> Tensor:
 
 
 def stacked(tensors: tuple[Tensor, ...], dtype: ms.dtype) -> Tensor:
-    if _are_alike(tensors):
+    if _can_be_stacked(tensors):
         return cast(_stack(tensors), dtype)
     return _stack(_map(_partial(_cast_to, dtype), tensors))
 

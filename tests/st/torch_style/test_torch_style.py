@@ -129,8 +129,11 @@ def test_a_scheduler_can_be_sent_to_an_epoch(name):
 
 
 def test_a_scheduler_resumes_from_last_epoch_and_steps_in_a_graph():
+    def falling(epoch):  # MindSpore cannot compile a lambda that stands among arguments.
+        return 1 / (epoch + 1)
+
     first, second = (torch_style.SGD(support.parameters(), 1) for _ in "ab")
-    scheduler = lr_scheduler.LambdaLR(first, lambda epoch: 1 / (epoch + 1))
+    scheduler = lr_scheduler.LambdaLR(first, falling)
 
     @ms.jit
     def advance_in_a_graph():
@@ -139,7 +142,7 @@ def test_a_scheduler_resumes_from_last_epoch_and_steps_in_a_graph():
     for _ in range(3):
         advance_in_a_graph()
     second.load_state_dict(first.state_dict())
-    lr_scheduler.LambdaLR(second, lambda epoch: 1 / (epoch + 1), last_epoch=3)
+    lr_scheduler.LambdaLR(second, falling, last_epoch=3)
     assert [float(first.lrs[0]), float(second.lrs[0])] == pytest.approx([1 / 4, 1 / 5])
 
 

@@ -106,7 +106,7 @@ def test_plot_never_replaces_the_config(command, tmp_path):
     (tmp_path / "rate.svg").symlink_to("pipeline.config")
     status, lines = command(PIPELINE, "--plot", tmp_path / "rate.svg")
     assert status == 1
-    assert lines[-1].endswith("is the config itself")
+    assert "is the config itself" in lines[-1]
     assert (tmp_path / "pipeline.config").read_text() == PIPELINE
 
 
