@@ -24,7 +24,7 @@ install_aside() {
   folder=$PWD/.venv/aside/$1 && shift
   if [ "$(cat "$folder/installed" 2>/dev/null)" != "$*" ]; then
     rm -rf "$folder"
-    "$PYTHON" -m pip install --quiet --no-deps --target "$folder" "$@" && echo "$*" >"$folder/installed"
+    "$PYTHON" -m pip install --quiet --no-deps --no-compile --target "$folder" "$@" && echo "$*" >"$folder/installed"
   fi
 }
 if [ -n "$version" ]; then

@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(config, items):
     unwanted = [name for name in ("slow", "full") if not config.getoption(name)]
     kept = [item for item in items if not any(map(item.get_closest_marker, unwanted))]
     if not config.getoption("full"):
-        kept = list(selection.spread(kept))
+        kept = list(selection.thin(selection.spread(kept)))
     kept = set(selection.sample(kept) if config.getoption("sample") else kept)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]

@@ -36,6 +36,15 @@ def spread(items):
             yield from paths[turn % hands :: hands]
 
 
+def thin(items):
+    """Of a test that is marked `some(count)`, that many cases, evenly spaced."""
+    for start, cases in _by_function(items):
+        marker = cases[0].get_closest_marker("some")
+        count = min(marker.args[0], len(cases)) if marker else len(cases)
+        picked = {(start + n * len(cases) // count) % len(cases) for n in range(count)}
+        yield from (cases[index] for index in sorted(picked))
+
+
 def sample(items):
     """One case of each test, or else its cases that are marked `core`; none that is `long`."""
     brief = (item for item in items if not item.get_closest_marker("long"))

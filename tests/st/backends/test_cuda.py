@@ -45,6 +45,7 @@ def assert_fit_for_a_card(source, architectures=(70, 80, 90)):
 
 
 @every_row
+@pytest.mark.some(6)
 def test_a_rule_spills_nothing_and_moves_128_bits_at_a_time(row, sources):
     row.build(support.parameters(), backend="fused")
     assert_fit_for_a_card(sources[-1])

@@ -7,6 +7,7 @@ from mindspore import nn, ops
 
 import ms_optim
 from ms_optim import sparse
+from ms_optim.bench.contenders import our_optimizer
 from tests import support
 
 pytestmark = support.gpu_only
@@ -101,3 +102,14 @@ def test_a_sparse_embedding_reuses_its_memory():
         for _ in range(40):
             step(ids, slopes).asnumpy()
     assert added["allocations"] == 0
+
+
+@pytest.mark.parametrize("name", ["Momentum", "SGD", "Adam", "AdamWeightDecay", "RMSProp"])
+def test_a_primitive_step_launches_one_stock_op_for_each_tensor(name, mode):
+    def launches(count):
+        shapes = SHAPES[-count:]
+        optimizer = our_optimizer(name, support.parameters(shapes), backend="primitive")
+        gradients = [ops.neg(ms.Tensor(each)) for each in support.gradient_arrays(0, shapes)]
+        return traffic(support.stepper(optimizer), gradients)[0]
+
+    assert launches(24) - launches(4) == 20

@@ -109,6 +109,7 @@ def test_bytes_of_state(state_dtype, most):
 
 @every_row
 @pytest.mark.parametrize("state_dtype", [pytest.param("bfloat16", marks=pytest.mark.full), "int8"])
+@pytest.mark.some(6)
 def test_compressed_state_stays_close_and_resumes_exactly(row, state_dtype):
     try:
         optimizer = row.build(support.parameters(LARGE), state_dtype=state_dtype)

@@ -36,7 +36,7 @@ def losses_in(output):
     return [float(loss) for loss in re.findall(r"validation loss ([\d.]+)", output)]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_bert_resumes_exactly_after_a_kill(text, tmp_path):
     def bert(checkpoint, *more):
         settings = ("--steps", 30, "--report-every", 5, "--checkpoint", checkpoint, *more)

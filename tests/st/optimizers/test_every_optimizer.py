@@ -25,6 +25,7 @@ def test_every_public_optimizer_is_a_row():
 
 
 @every_row
+@pytest.mark.some(6)
 def test_trains_through_model(row, mode, backend):
     network = regression.network()
     before = regression.loss_of(network)
@@ -38,6 +39,7 @@ def test_trains_through_model(row, mode, backend):
 @every_row
 @paths(EAGER)
 @pytest.mark.parametrize("dtype", [ms.float32, ms.float16], ids=str)
+@pytest.mark.some(12)
 def test_resumes_bit_for_bit(row, dtype, mode, backend, tmp_path):
     def build(seed):
         return row.build(support.parameters(dtype=dtype, seed=seed), backend=backend)
@@ -75,6 +77,7 @@ def test_resumes_a_stock_checkpoint(row, loader, tmp_path):
 
 @every_row
 @paths(EAGER)
+@pytest.mark.some(5)
 def test_low_precision_weights_follow_float32(row, mode, backend):
     """Tiny and zero gradients too: their squares, and eps, underflow in float16."""
     start = values(support.parameters(dtype=ms.float16))
@@ -96,6 +99,7 @@ def test_low_precision_weights_follow_float32(row, mode, backend):
 
 @every_row
 @paths(EAGER)
+@pytest.mark.some(6)
 def test_leaves_alone_what_has_no_gradient(row, mode, backend):
     decay = (
         {"weight_decay": 0.5} if "weight_decay" in row.build(support.parameters()).init_args else {}
@@ -119,6 +123,7 @@ def test_leaves_alone_what_has_no_gradient(row, mode, backend):
 @every_row
 @paths(EAGER)
 @pytest.mark.parametrize("position", [0, 3])
+@pytest.mark.some(6)
 def test_an_empty_tensor_does_not_disturb_its_neighbours(row, position, mode, backend):
     params = support.parameters()
     params.insert(position, support.parameter(np.zeros(0), "empty"))
@@ -133,6 +138,7 @@ def test_an_empty_tensor_does_not_disturb_its_neighbours(row, position, mode, ba
 
 @every_row
 @paths(EAGER)
+@pytest.mark.some(5)
 def test_safe_steps_equal_plain_ones_on_the_clipped_mean(row, mode, backend):
     """Scaled float16-sized gradients, in windows of two, some of which hold inf or NaN."""
     rates = [row.settings["learning_rate"] * 0.5**n for n in range(4)]
@@ -174,6 +180,7 @@ def test_safe_steps_equal_plain_ones_on_the_clipped_mean(row, mode, backend):
 
 
 @every_row
+@pytest.mark.some(5)
 def test_counts_beyond_float32(row):
     optimizer = row.build(support.parameters())
     support.run(optimizer, 2)

@@ -1,6 +1,6 @@
 """Each optimizer with all options at once, in both modes and on both backends.
 
-So every pair of optimizer, mode, backend and option meets in the default run.
+So every pair of optimizer, mode, backend and option meets in a run with --full.
 """
 
 import itertools
@@ -75,6 +75,7 @@ def test_no_option_is_left_out():
         for (place, row), (turn, paths) in itertools.product(enumerate(ROWS), enumerate(OPPOSITES))
     ],
 )
+@pytest.mark.some(6)
 def test_opposite_paths_agree(row, paths):
     fused, primitive = (outcome(row, *path) for path in paths)
     support.assert_backends_agree(fused, primitive)

@@ -133,6 +133,7 @@ def listed_differences(name):
 
 
 @pytest.mark.parametrize("name", STOCK)
+@pytest.mark.some(6)
 def test_an_installed_class_has_what_the_stock_one_has(name):
     differences, compared = {}, 0
     for kind in KINDS:
@@ -165,6 +166,7 @@ def test_the_arguments_are_the_stock_ones(name):
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: "_".join(map(str, kind)))
+@pytest.mark.some(5)
 def test_our_own_class_keeps_its_meanings_and_adds_the_stock_ones(kind):
     stock, ours = build(STOCK, "Momentum", *kind), build(vars(ms_optim), "Momentum", *kind)
     assert isinstance(ours, nn.Momentum) and ours.learning_rate.shape == ()

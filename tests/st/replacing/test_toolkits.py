@@ -37,8 +37,18 @@ def results(toolkit, mode, folder, *others, installed=False):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("toolkit", ["mindcv", "mindyolo", "mindone"])
-@pytest.mark.parametrize("mode_name", support.MODES)
+@pytest.mark.parametrize(
+    ("toolkit", "mode_name"),
+    [
+        pytest.param(toolkit, mode, marks=() if mode == quick else pytest.mark.full)
+        for toolkit, quick in {
+            "mindcv": "pynative",
+            "mindyolo": "graph",
+            "mindone": "graph",
+        }.items()
+        for mode in support.MODES
+    ],
+)
 def test_a_toolkit_trains_logs_and_resumes_as_on_stock(toolkit, mode_name, tmp_path):
     stock = results(toolkit, mode_name, tmp_path / "stock")
     ours = results(toolkit, mode_name, tmp_path / "ours", tmp_path / "stock", installed=True)

@@ -102,6 +102,7 @@ def check_against_torch(name, make, folder, **options):
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.some(4)
 def test_each_class_equals_torchs_under_each_scheduler(name, tmp_path):
     for make in SCHEDULERS.values():
         check_against_torch(name, make, tmp_path)
