@@ -95,7 +95,9 @@ class NumberOps(Ops):
     def loaded(self, slot: Slot, held: str) -> str:
         """A column that later stores do not change."""
         dtype = "int32" if self.counts_in_integers(slot) else "float64"
-        copy = self.copy(self.source.call(op.reshape, self.cast(held, dtype), (-1, 1)))
+        copy = self.source.call(op.reshape, self.cast(held, dtype), (-1, 1))
+        if memory.held_as(slot.dtype) == memory.held_as(dtype):  # Or the cast has copied it.
+            copy = self.copy(copy)
         self.readers.append(copy)
         self.held[load(slot)] = copy
         return self.cast(copy, "float64") if dtype == "int32" else copy
