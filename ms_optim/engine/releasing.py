@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar
 
 import mindspore as ms
@@ -64,7 +63,7 @@ class Releaser:
         """Gives the value that was differentiated."""
         self._waiting, self._seen = {}, set()
         hooks = [
-            weight.register_hook(partial(self._take, index))
+            weight.register_hook(self._hook(index))
             for index, weight in enumerate(self._weights)
             if weight.requires_grad
         ]
@@ -79,6 +78,12 @@ class Releaser:
         self._waiting.update((i, each) for i, each in enumerate(gradients) if i not in self._seen)
         self._update()
         return result
+
+    def _hook(self, index: int) -> Callable[[ms.Tensor], ms.Tensor]:
+        def hook(gradient: ms.Tensor) -> ms.Tensor:  # MindSpore 2.7 takes only plain functions.
+            return self._take(index, gradient)
+
+        return hook
 
     def _take(self, index: int, gradient: ms.Tensor) -> ms.Tensor:
         """MindSpore keeps what a hook returns, in the place of the gradient."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
+import math
 from collections.abc import Mapping, Sequence
 
 import mindspore as ms
@@ -10,7 +12,7 @@ import numpy as np
 from mindspore import ops
 
 from ms_optim import devices
-from ms_optim._mindspore import without_gradients
+from ms_optim._mindspore import address_of, without_gradients
 from ms_optim.backends import memory, transfer
 from ms_optim.backends.base import Backend
 from ms_optim.backends.calls import Temporaries, emit_calls
@@ -150,7 +152,12 @@ class PrimitiveBackend(Backend):
             mask = ops.depend(mask, _assert(self.is_current > 0, (self.is_current,)))
         if present:
             return self.masked_step(gradients, mask)
-        return self.step(gradients, mask)
+        if not op.has_parameters(op.type_of(gradients)):
+            return self.step(gradients, mask)
+        # A graph copies a Parameter that is read both before and after a write. So a gradient that
+        # is one of the weights keeps its old value, and no other is copied.
+        done = self.step(op.values_after(mask, gradients), mask)
+        return ops.depend(done, op.values_after(done, gradients))
 
     def retire(self) -> None:
         transfer.write(self.is_current, 0)
@@ -159,13 +166,30 @@ class PrimitiveBackend(Backend):
         present = tuple(gradient is not None for gradient in gradients)
         filled = tuple(
             _zeros_like(weight) if gradient is None else _plain(gradient)
-            for weight, gradient in zip(self.stand_ins, gradients)
+            for weight, gradient in zip(self.stand_ins, _apart_from(self.stand_ins, gradients))
         )
         name = "step" if all(present) else "masked_step"
         if name not in self._graphs:
             self._graphs[name] = OwnGraph(getattr(self, name))
         with without_gradients():
             self._graphs[name](filled, self._presence(present))
+
+
+def _apart_from(weights: Sequence[ms.Tensor], gradients: Checked) -> Checked:
+    """With copies of those that lie in a weight, which an earlier op of the step may update."""
+    spans = sorted((address_of(each), each.nbytes) for each in weights if each.size)
+
+    def is_in_a_weight(gradient: ms.Tensor) -> bool:
+        address = address_of(gradient)
+        start, size = spans[bisect.bisect(spans, (address, math.inf)) - 1]
+        return 0 < start <= address < start + size
+
+    return [
+        ms.Tensor.from_numpy(each.asnumpy().copy())
+        if each is not None and each.size and is_in_a_weight(each)
+        else each
+        for each in gradients
+    ]
 
 
 def _zeros_like(weight: ms.Parameter) -> ms.Tensor:

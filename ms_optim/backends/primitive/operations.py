@@ -75,6 +75,23 @@ def _assigned(target: Tensor, value: Tensor) -> Tensor:
     return assign(target, value)
 
 
+_value_after, type_of = ops.MultitypeFuncGraph("value_after"), ops.Primitive("typeof")
+
+
+@_value_after.register("Tensor", "Tensor")
+def _read_after(earlier: Tensor, x: Tensor) -> Tensor:
+    return depend(cast(x, x.dtype), earlier)
+
+
+def values_after(earlier: Tensor, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return _each(_partial(_value_after, earlier), tensors)
+
+
+@ms.constexpr(check=False)
+def has_parameters(types: object) -> bool:
+    return "Ref" in str(types)
+
+
 def _cast_to(dtype: ms.dtype, x: Tensor) -> Tensor:
     return cast(x, dtype)
 

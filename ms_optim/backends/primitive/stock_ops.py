@@ -122,6 +122,7 @@ _STOCK_OPS = (
             ("lr", "momentum"),
             partial(ops.ApplyMomentum, use_nesterov=nesterov),
             "p m lr g momentum",
+            devices=(GPU, ASCEND) if nesterov else (CPU, GPU, ASCEND),  # The CPU's ignores it.
         )
         for nesterov in (False, True)
     ),

@@ -19,7 +19,7 @@ CASES = {
     "sgd": ("SGD", {}, "SGD"),
     "sgd_with_all": ("SGD", dict(momentum=0.9, nesterov=True, weight_decay=0.1), "SGD"),
     "momentum": ("Momentum", dict(momentum=0.9, weight_decay=0.1), "ApplyMomentum"),
-    "nesterov": ("Momentum", dict(momentum=0.9, use_nesterov=True, loss_scale=8), "ApplyMomentum"),
+    "nesterov": ("Momentum", dict(momentum=0.9, use_nesterov=True, loss_scale=8), {"GPU": "ApplyMomentum"}),
     "adam": ("Adam", dict(weight_decay=0.1, clip_value=1.0), ADAM),
     "adamw": ("AdamW", dict(weight_decay=0.1), ADAM),
     "bert": ("AdamWeightDecay", dict(weight_decay=0.1), ADAM),
@@ -77,16 +77,20 @@ def test_a_run_moves_between_the_backends_and_between_their_steps(case):
         support.assert_close(finish(later), finish(earlier))
 
 
-def test_a_gradient_may_be_its_own_weight(mode):
+@pytest.mark.parametrize("case", ["adamw", "amsgrad"])
+def test_a_gradient_may_be_its_own_weight_or_another(case, mode):
     class Step(nn.Cell):
         def __init__(self, optimizer):
             super().__init__(auto_prefix=False)
             self.optimizer = optimizer
 
         def construct(self):
-            return self.optimizer(self.optimizer.parameters)
+            a, b, c = self.optimizer.parameters
+            return self.optimizer((b, a, c))
 
-    fused, ours = (build("adamw", backend) for backend in support.BACKENDS)
+    fused, ours = (
+        build(case, backend, support.parameters([(70000,)] * 3)) for backend in support.BACKENDS
+    )
     for optimizer in (fused, ours):
         Step(optimizer)()
     support.assert_close(support.values(ours.exp_avg), support.values(fused.exp_avg))
