@@ -37,6 +37,7 @@ nav:
       - precision.md
       - memory.md
       - checkpoints.md
+      - exporting.md
       - gpu.md
       - several-devices.md
       - sparse.md

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from mindspore import nn
 
 import ms_optim
+import ms_optim.kge
 
 MODULES = (
     ms_optim,
     ms_optim.schedules,
     ms_optim.sparse,
+    ms_optim.kge,
     ms_optim.config,
     ms_optim.torch_style,
     ms_optim.torch_style.lr_scheduler,
@@ -60,3 +62,5 @@ def _entries():
 
 
 ENTRIES = _entries()
+# The arguments of `kge` are its command's flags, and its examples need a data set.
+CHECKED = [entry for entry in ENTRIES if entry.module != "ms_optim.kge"]

@@ -5,7 +5,7 @@ import re
 import textwrap
 from dataclasses import dataclass
 
-_SECTION = re.compile(r"^(Args|Returns|Raises|Example):\n", re.MULTILINE)
+_SECTION = re.compile(r"^(Args|Attributes|Returns|Raises|Example):\n", re.MULTILINE)
 # An indented block after a blank line, which starts with an assignment.
 EQUATIONS = re.compile(r"(?<=\n\n)    \w+ = .*(?:\n    .*)*")
 

@@ -12,8 +12,11 @@ import ms_optim
 from docs.tools import api, mathml
 from docs.tools.docstring import EQUATIONS, parse
 from docs.tools.signatures import EMPTY, arguments_of, signature_of, type_text
+from ms_optim import kge
 
 _SIDE = 256
+# Users meet these as a base class or as results.
+_NEVER_CALLED = (ms_optim.Optimizer, kge.Embeddings, kge.Pair, kge.Triple)
 _MANUAL_PAGE = re.compile(r"`docs/([\w-]+\.md)`")
 
 
@@ -119,6 +122,8 @@ def _arguments(arguments):
 
 
 def _example(source):
+    if not source.startswith(">>>"):
+        return f"**Example**\n\n```python\n{source}\n```"
     imports = [
         f">>> {line}" for name, line in api.IMPORTS.items() if re.search(rf"\b{name}\.", source)
     ]
@@ -128,13 +133,15 @@ def _example(source):
 def _description(name, value):
     doc, arguments = parse(value), arguments_of(value)
     is_described = any(each.meaning for each in arguments)
-    if value is not ms_optim.Optimizer:  # Its keywords are given to subclasses, never to itself.
+    if value not in _NEVER_CALLED:
         yield _call(name, value, typed=not is_described)
     yield EQUATIONS.sub(lambda _: mathml.table(doc.equations), doc.text)
     if "Example" in doc.sections:
         yield _example(doc.sections["Example"])
     if is_described:
         yield _arguments(arguments)
+    if attributes := doc.items("Attributes"):
+        yield _table(("Attribute", "Meaning"), attributes.items())
     if "Returns" in doc.sections:
         yield f"**Returns:** {doc.sections['Returns']}"
     for error, cause in doc.items("Raises").items():

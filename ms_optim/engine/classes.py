@@ -37,11 +37,15 @@ def read_declaration(cls: type, attributes: Container[str]) -> Declaration:
     if "lr" not in arguments:
         raise TypeError(f"{cls.__name__}.__init__ must take learning_rate")
     if taken := sorted(own.keys() & {*RESERVED, "t"}):
-        raise ValueError(f"{cls.__name__} takes {taken[0]!r}, which every optimizer uses")
+        raise ValueError(
+            f"{cls.__name__} takes {taken[0]!r}, which every optimizer uses; rename it"
+        )
     states = checked_states(getattr(cls, "states", ()), attributes)
     for state in states:
         if state.name in arguments:
-            raise ValueError(f"{cls.__name__} has a state and a setting named {state.name!r}")
+            raise ValueError(
+                f"{cls.__name__} has a state and a setting named {state.name!r}; rename one"
+            )
     rule = Rule(vars(cls)["rule"].__func__, states, getattr(cls, "average", None))
     hooks = {
         name: getattr(cls, name)

@@ -128,7 +128,10 @@ def _derived(own: Assembled, saved: Saved, is_kept: bool) -> dict[str, np.ndarra
 def _check_title(theirs: str | None, ours: str, strictness: Strictness) -> None:
     are_kin = {theirs, ours} <= _ADAMS or "LARS" in (theirs, ours)
     if theirs not in (None, ours) and not (are_kin and strictness is Strictness.MINDSPORE):
-        raise StateError(f"the state was saved by {theirs}, and this optimizer is {ours}")
+        raise StateError(
+            f"the state was saved by {theirs}, and this optimizer is {ours}; "
+            "to take the weights alone, load the file into the network"
+        )
 
 
 def _run_scalars(own: Assembled, saved: Saved, found: Match) -> dict[str, np.ndarray]:

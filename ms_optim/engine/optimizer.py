@@ -50,7 +50,8 @@ class Optimizer(Attributes):
     `cautious` and `lookahead` change the weights after the optimizer has computed them, which does
     not suit `FTRL` or the schedule-free optimizers.
 
-    `docs/writing-a-rule.md` shows how a subclass declares a new optimizer.
+    `docs/memory.md` has the limits of the keywords that save memory. A subclass can declare a new
+    optimizer: `docs/writing-a-rule.md` shows how.
 
     Args:
         backend: `"fused"` compiles a kernel or raises, and `"primitive"` uses MindSpore's own ops.
@@ -154,7 +155,9 @@ class Optimizer(Attributes):
     def _swap_in(self, request: Request, new: Assembled) -> None:
         built, named, view = new.built, dict(request.parameters), StockView(new.built, type(self))
         if taken := sorted(named.keys() & new.listed.keys()):
-            raise ValueError(f"parameter {taken[0]!r} has the name of the optimizer's own state")
+            raise ValueError(
+                f"parameter {taken[0]!r} has the name of the optimizer's own state; rename it"
+            )
         for key in self._assembled.listed if "_assembled" in self.__dict__ else ():
             own_parameters(self).pop(key, None)
         loss_scale = request.options["loss_scale"]

@@ -44,7 +44,7 @@ class Releaser:
         if any(kernel.whole_tensors for kernel in optimizer._built.program.kernels):
             warnings.warn(
                 f"with release_gradients=True, a step repeats its work on whole matrices for each "
-                f"of about {TURNS} buckets of gradients",
+                f"of about {TURNS} batches of gradients; leave it out if time matters more",
                 stacklevel=3,
             )
         if LAST_TURN.name not in optimizer._built.scalars:
@@ -57,7 +57,7 @@ class Releaser:
 
     def check(self) -> None:
         if reason := _obstacle(self._optimizer, self._reduces):
-            raise ValueError(f"release_gradients=True cannot work here: {reason}")
+            raise ValueError(f"leave release_gradients out here: {reason}")
 
     def step(self, differentiate: Callable[[], tuple[_Result, Sequence[ms.Tensor]]]) -> _Result:
         """Gives the value that was differentiated."""

@@ -157,10 +157,10 @@ class RuleFunctions(Functions):
         """Run MindSpore ops on whole tensors: `function(*values, *settings)`.
 
         Parameters of one shape come stacked along a new first axis, in float32 unless they are
-        float64; a number or a per-tensor value comes as a vector.
-        The function must compile in graph mode. It returns
-        one tensor shaped as the stack or, with `like`, a tuple of tensors shaped as those values.
-        A parameter that is not being updated contributes zeros, and its results are dropped.
+        float64; a number or a per-tensor value comes as a vector. The function must compile in
+        graph mode. It returns one tensor shaped as the stack or, with `like`, a tuple of tensors
+        shaped as those values. A parameter that is not being updated contributes zeros, and its
+        results are dropped.
 
         On CPU, each of MindSpore's ops that broadcasts keeps 16 or 24 bytes of indices for every
         element of its result. For large tensors, `ops.tile` the smaller operand first.

@@ -123,7 +123,8 @@ def group_by_depth(params: Params, layers: Iterable[str | nn.Cell], decay: float
             if depths.setdefault(id(each), depth) != depth:
                 raise ValueError(
                     f"parameter {each.name!r} is in both layers[{depths[id(each)]}] "
-                    f"and layers[{depth}]"
+                    f"and layers[{depth}]; "
+                    "keep it in one"
                 )
     scales = {depth: {"lr_scale": decay ** (len(listed) - depth)} for depth in range(len(listed))}
     return _split(groups, parameters, lambda each: depths.get(id(each)), scales)

@@ -55,8 +55,8 @@ class SOAP(Optimizer):
     Example:
         >>> w = ms.Parameter([[1.0, -2.0], [3.0, 1.0]], "w")
         >>> opt = ms_optim.SOAP([w], learning_rate=0.1)
-        >>> for _ in range(10):
-        ...     updated = opt([2 * w])  # The gradient of w ** 2.
+        >>> for target in range(10):
+        ...     updated = opt([2 * (w - target)])  # The gradient of (w - target) ** 2.
         >>> print(w.asnumpy().ravel().round(2))
         [ 0.64 -1.17  2.16  0.61]
     """

@@ -93,7 +93,7 @@ def read_options(given: Settings) -> Settings:
     if isinstance(options["loss_scale"], DynamicLossScale):
         options["skip_nonfinite"] = True
     if options["master_bits"] != 32 and not options["master_weights"]:
-        raise ValueError("master_bits is the size of a master, so it needs master_weights=True")
+        raise ValueError("master_bits=24 needs master_weights=True; leave one of the two out")
     if options["offload"] and devices.current().is_host:
         raise ValueError("on CPU the state lies on the host already, so leave offload out")
     if given.get("use_offload") is True and not devices.current().is_host:  # The stock Adam's.

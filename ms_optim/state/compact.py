@@ -79,7 +79,9 @@ def bundled(state: Mapping[str, object]) -> Mapping[str, object]:
         path, codec, key = found[1], _CODECS[found[2]], found[3]
         keys = [path + _prefix(codec, slot) + key for slot in codec.slots]
         if keys[-1] not in state:
-            raise StateError(f"the saved state has {keys[0]!r}, but lacks {keys[-1]!r}")
+            raise StateError(
+                f"the saved state has {keys[0]!r}, but lacks {keys[-1]!r}; keep both keys"
+            )
         values, weight = [state[each] for each in keys], state.get(key.removeprefix("master."))
         result[path + key] = Compact(keys, getattr(values[0], "shape", ()), codec, values, weight)
     return result

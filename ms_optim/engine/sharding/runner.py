@@ -96,7 +96,8 @@ def _sent_as(weight: ms.Parameter) -> ms.dtype:
         return weight.dtype
     if not device.has_bfloat16_ops:
         raise TypeError(
-            f"shard=True cannot gather {weight.name!r}: MindSpore has no bfloat16 kernels on GPU"
+            f"shard=True cannot gather {weight.name!r}: MindSpore has no bfloat16 kernels on GPU; "
+            "use float16, or leave shard out"
         )
     return ms.float32  # The CPU's collectives lack bfloat16.
 

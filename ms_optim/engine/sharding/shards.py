@@ -133,7 +133,7 @@ def _weights(optimizer: Optimizer, network: nn.Cell | None) -> dict[str, ms.Para
     for parameter in network.get_parameters() if network is not None else ():
         if id(parameter) not in known:
             if parameter.name in weights:
-                raise ValueError(f"two parameters are named {parameter.name!r}")
+                raise ValueError(f"two parameters are named {parameter.name!r}; rename one")
             weights[parameter.name] = parameter
     return weights
 

@@ -219,7 +219,7 @@ def test_a_missing_shard_is_named(two, saves, tmp_path):
     two.results("save-muon")
     [path] = shutil.copytree(saves / "muon", tmp_path / "copy").glob("*/rank-1-of-2.zip")
     path.unlink()
-    with pytest.raises(FileNotFoundError, match=r"lacks the shard .*rank-1-of-2\.zip$"):
+    with pytest.raises(FileNotFoundError, match=r"lacks the shard .*rank-1-of-2\.zip;"):
         ms_optim.load_shards(tmp_path / "copy", cases.build("Muon"))
 
 
