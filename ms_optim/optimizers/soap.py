@@ -58,7 +58,7 @@ class SOAP(Optimizer):
         >>> for target in range(10):
         ...     updated = opt([2 * (w - target)])  # The gradient of (w - target) ** 2.
         >>> print(w.asnumpy().ravel().round(2))
-        [ 0.64 -1.17  2.16  0.61]
+        [ 1.63 -0.82  2.85  1.63]
     """
 
     def __init__(

@@ -82,7 +82,8 @@ def read(folder: Path) -> Iterator[dict[Key, Unread]]:
     paths = [_shard(folder, number, rank, len(sizes)) for rank in range(len(sizes))]
     if missing := [str(path) for path in paths if not path.is_file()]:
         raise FileNotFoundError(
-            f"the checkpoint lacks the shard {' and '.join(missing)}; load from a folder that has every rank's file"
+            f"the checkpoint lacks the shard {' and '.join(missing)}; "
+            "load from a folder that has every rank's file"
         )
     with contextlib.ExitStack() as stack:
         shapes: dict[Key, tuple[int, ...]] = {}
