@@ -42,13 +42,14 @@ def _alone_for_a_stock_op(program: Program) -> int:
 
 
 def _stock_calls(program: Program, timetable: Timetable) -> dict[int, StockCall]:
-    """By kernel, where the pass that updates is one of MindSpore's optimizer ops."""
+    """By kernel, where the last pass is one of MindSpore's optimizer ops."""
     calls = {}
     for index, (kernel, works) in enumerate(zip(program.kernels, timetable.kernels)):
-        for time, work in works.items():
-            is_possible = tick_of(time) is Tick.ELEMENT and not kernel.whole_tensors
-            if is_possible and (match := find_match(work, stock_ops_of(devices.current()))):
-                calls[index] = StockCall(match, time)
+        last = max((time for time in works if tick_of(time) is Tick.ELEMENT), default=None)
+        if last is None or kernel.whole_tensors:
+            continue
+        if match := find_match(works[last], stock_ops_of(devices.current())):
+            calls[index] = StockCall(match, last)
     return calls
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import mindspore as ms
 from mindspore import ops
 
+from ms_optim import devices
 from ms_optim.backends import memory
 from ms_optim.backends.layout import Bucket
 from ms_optim.backends.primitive.bucket import BucketColumns, PieceElements
@@ -83,5 +84,8 @@ class MatchedElements(PieceElements):
         if stock.scales_first and call.numbers[stock.scales_first] is not constant(1.0):
             lost = self.value((1 - Symbol(call.numbers[stock.scales_first])).node)
             source.effect(_descend, given["p"], lost, given["p"])
-        inputs = (given.get(name) or self.value(call.numbers[name]) for name in call.inputs)
-        self.step.latest = [source.effect(call.primitive, *inputs)]
+        inputs = [given.get(name) or self.value(call.numbers[name]) for name in call.inputs]
+        if devices.current().is_host:
+            self.step.latest = [source.effect(call.primitive, *inputs)]
+        else:  # The GPU's compiler joins such ops into one, so none's inputs may wait for another.
+            self.step.last_calls.append((call.primitive, inputs))

@@ -145,6 +145,7 @@ class StepOps(NumberOps):
         self.setting_tables: dict[str, str] = {}
         self.numbers: dict[tuple[Node, str], str] = {}
         self.passes = 0
+        self.last_calls: list[tuple[Callable[..., object], list[str]]] = []  # They end the step.
         self.latest: list[str] = []  # What the last piece of elements ended with.
 
     def load(self, found: Node) -> str:
@@ -222,4 +223,6 @@ class OpsRenderer(Renderer[str]):
     def cell(self, timetable: Timetable) -> EagerCell:
         self.step.passes = sum(tick_of(time) is Tick.ELEMENT for time in timetable.times)
         render(timetable, self)
+        for function, inputs in self.step.last_calls:
+            self.step.source.effect(function, *inputs)
         return self.step.source.build(self.step.tensor(1.0, "float32"))

@@ -115,16 +115,21 @@ _STOCK_OPS = (
         derived=lambda s: {"power": 0},
         complemented=("beta1",),
     ),
-    *(
-        StockOp(
-            partial(_momentum, nesterov=nesterov),
-            ("m",),
-            ("lr", "momentum"),
-            partial(ops.ApplyMomentum, use_nesterov=nesterov),
-            "p m lr g momentum",
-            devices=(GPU, ASCEND) if nesterov else (CPU, GPU, ASCEND),  # The CPU's ignores it.
-        )
-        for nesterov in (False, True)
+    StockOp(
+        partial(_momentum, nesterov=False),
+        ("m",),
+        ("lr", "momentum"),
+        ops.ApplyMomentum,
+        "p m lr g momentum",
+    ),
+    # ApplyMomentum ignores `use_nesterov` on CPU, and on GPU where a graph joins several.
+    StockOp(
+        partial(_momentum, nesterov=True),
+        ("m",),
+        ("lr", "momentum"),
+        partial(ops.SGD, nesterov=True),
+        "p g lr m above_zero zeros",
+        derived=lambda s: {"above_zero": F.maximum(s.momentum, _NEGLIGIBLE)},
     ),
     *(
         StockOp(

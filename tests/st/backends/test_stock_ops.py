@@ -19,7 +19,7 @@ CASES = {
     "sgd": ("SGD", {}, "SGD"),
     "sgd_with_all": ("SGD", dict(momentum=0.9, nesterov=True, weight_decay=0.1), "SGD"),
     "momentum": ("Momentum", dict(momentum=0.9, weight_decay=0.1), "ApplyMomentum"),
-    "nesterov": ("Momentum", dict(momentum=0.9, use_nesterov=True, loss_scale=8), {"GPU": "ApplyMomentum"}),
+    "nesterov": ("Momentum", dict(momentum=0.9, use_nesterov=True, loss_scale=8), "SGD"),
     "adam": ("Adam", dict(weight_decay=0.1, clip_value=1.0), ADAM),
     "adamw": ("AdamW", dict(weight_decay=0.1), ADAM),
     "bert": ("AdamWeightDecay", dict(weight_decay=0.1), ADAM),
