@@ -4,14 +4,20 @@
 #include <stdlib.h>
 #include <string.h>
 
-#if defined(__AVX512F__)
-constexpr int WIDTH = 16, TILE_VECTORS = 4;
-#elif defined(__AVX2__)
-constexpr int WIDTH = 8, TILE_VECTORS = 3;
-#else
-constexpr int WIDTH = 4, TILE_VECTORS = 3;
+// At -O2, GCC leaves a loop of unknown length scalar. No sum changes its order.
+#if !defined(__clang__)
+#pragma GCC optimize("tree-vectorize", "vect-cost-model=dynamic", "fp-contract=off")
 #endif
-constexpr int TILE_ROWS = 4;
+
+#if defined(__AVX512F__)
+constexpr int WIDTH = 16, TILE_ROWS = 8;
+#elif defined(__AVX2__)
+constexpr int WIDTH = 8, TILE_ROWS = 4;
+#else
+constexpr int WIDTH = 4, TILE_ROWS = 4;
+#endif
+constexpr int TILE_VECTORS = 3;  // A tile of sums fills three quarters of the registers.
+constexpr int ROWS_AHEAD = 8;  // A panel's rows lie too far apart for the processor to foresee.
 
 typedef float Floats __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * WIDTH)));
@@ -87,14 +93,17 @@ struct Product {
       Floats sums[TILE_ROWS][VECTORS] = {};
       const float *a = left + row * left_row_stride, *b = right + column;
       for (int64_t k = 0; k < inner; k++, a += left_inner_stride, b += pitch) {
-        _Pragma("GCC unroll 4") for (int i = 0; i < TILE_ROWS; i++) {
+        _Pragma("GCC unroll 4") for (int v = 0; v < VECTORS; v++) {
+          __builtin_prefetch(b + ROWS_AHEAD * pitch + v * WIDTH);
+        }
+        _Pragma("GCC unroll 8") for (int i = 0; i < TILE_ROWS; i++) {
           Floats factor = splat(a[i * left_row_stride]);
           _Pragma("GCC unroll 4") for (int v = 0; v < VECTORS; v++) {
             sums[i][v] = multiply_add(factor, ((const Floats*)b)[v], sums[i][v]);
           }
         }
       }
-      _Pragma("GCC unroll 4") for (int i = 0; i < TILE_ROWS; i++) {
+      _Pragma("GCC unroll 8") for (int i = 0; i < TILE_ROWS; i++) {
         Floats* to = (Floats*)(out + (row + i) * pitch + column);
         _Pragma("GCC unroll 4") for (int v = 0; v < VECTORS; v++) to[v] = sums[i][v];
       }
