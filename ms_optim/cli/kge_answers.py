@@ -27,7 +27,9 @@ _PAIR_FORMATS = ("l_r", "l_*", "*_r", "*")
 
 def add_prediction_flags(parser: ArgumentParser) -> None:
     flags = _add_query(parser, _TRIPLE_FORMATS, TRIPLE_MODES)
-    flags.value("--bcast", one_of("head", "rel", "tail"), None, "--exec_mode batch_X", "X")
+    flags.value(
+        "--bcast", one_of("head", "rel", "tail"), None, "older spelling of --exec_mode batch_X", "X"
+    )
     flags.choice("--score_func", SCORE_FUNCTIONS, "applied to the scores")
     add_saved_model(parser)
     add_name_maps(parser)
@@ -35,7 +37,7 @@ def add_prediction_flags(parser: ArgumentParser) -> None:
 
 def add_similarity_flags(parser: ArgumentParser) -> None:
     flags = _add_query(parser, _PAIR_FORMATS, PAIR_MODES)
-    flags.value("--emb_file", Path, None, "the .npy file of entities or of relations")
+    flags.value("--emb_file", Path, None, "the saved _entity.npy or _relation.npy (required)")
     flags.choice("--sim_func", list(SIMILARITIES), "the similarity")
     flags.value("--mfile", Path, None, "ids and names (default: the saved map)", "FILE")
 
@@ -61,7 +63,7 @@ def predict(flags: Namespace) -> None:
 
 def find_similar(flags: Namespace) -> None:
     if flags.emb_file is None:
-        raise ValueError("--emb_file must name a saved table")
+        raise ValueError("give --emb_file, a saved table such as DATASET_MODEL_entity.npy")
     _check_query(flags, [flags.mfile])
     file = TableFile.at(flags.emb_file)
     path = flags.raw_data and (flags.mfile or saved.saved_map_of(file.path))
@@ -78,7 +80,7 @@ def _add_query(parser: ArgumentParser, formats: Sequence[str], modes: Sequence[s
     flags.value("--data_files", Path, None, "those lists, with one id on a line", nargs="+")
     flags.switch("--raw_data", "the lists and the output have names in place of ids")
     flags.choice("--exec_mode", modes, "how the lists are combined")
-    flags.value("--topK", COUNT, 10, "results in all, or for each item in a batch_ mode", "K")
+    flags.value("--topK", COUNT, 10, "results to keep; for each item in a batch_ mode", "K")
     flags.value("--output", Path, Path("result.tsv"), "the file of results", "FILE")
     flags.value("--gpu", DEVICE, -1, "the GPU; -1: CPU")
     flags.choice("--mode", MODES, "MindSpore's mode")
@@ -88,7 +90,10 @@ def _add_query(parser: ArgumentParser, formats: Sequence[str], modes: Sequence[s
 def _check_query(flags: Namespace, maps: Sequence[Path | None]) -> None:
     needed, given = sum(map(str.isalpha, flags.format)), len(flags.data_files or ())
     if needed != given:
-        raise ValueError(f"--format {flags.format} needs {needed} --data_files, got {given}")
+        raise ValueError(
+            f"--format {flags.format} needs {needed} --data_files, got {given}; "
+            "give a file for each letter, or put * in a letter's place to try every id"
+        )
     if any(maps) and not flags.raw_data:
         raise ValueError("a map of names is used only with --raw_data; add that, or drop the map")
     check_file(flags.output)
@@ -121,7 +126,9 @@ def _answer(
     output = flags.output
     inputs = [*(flags.data_files or ()), *filter(None, maps), *(file.path for file in files)]
     if output.is_file() and (any(map(output.samefile, inputs)) or saved.has_part(files[0], output)):
-        raise ValueError(f"--output {output} is one of the inputs, or a part of their save")
+        raise ValueError(
+            f"--output {output} is one of the inputs, or a part of their save; name another file"
+        )
     runtime = Runtime(flags.mode, unless_off(flags.gpu), False, thread_count())
     found = runs.answer(QueryJob(runtime, query, files))
     rows = [(*columns, "score"), *found.rows([each.names() for each in columns.values()])]

@@ -20,11 +20,19 @@ from ms_optim.kge.saved import SavedModel
 def train(**flags: FlagValue) -> Embeddings:
     """Runs `ms-optim kge train`, which prints its progress and saves unless `no_save_emb=True`.
 
-    A switch is True, several values are a list, and `optimizer_args` may be a dict.
+    Args:
+        **flags: The command's flags, by their long names. A switch is True, several values are a
+            list, and `optimizer_args` may be a dict.
 
     Example:
-        model = train(model_name="ComplEx", dataset="umls", lr=0.1, max_step=2000, test=True)
-        print(model.folder, model.test_figures["MRR"])
+        >>> from ms_optim import kge
+        >>> np.savetxt("pets.txt", ["cat chases mouse", "dog chases cat"], "%s")
+        >>> data = dict(data_path=".", format="raw_udd_hrt", data_files=["pets.txt"])
+        >>> model = kge.train(model_name="ComplEx", dataset="pets", lr=0.1, max_step=50, **data)
+        3 entities, 1 relations; 2 train, 0 valid and 0 test triples
+        Saved in ckpts/ComplEx_pets_0
+        >>> model.top_k("dog", "chases", k=1)[0].tail
+        'cat'
     """
     return commands.train(from_keywords(add_training_flags, flags))
 
@@ -32,8 +40,21 @@ def train(**flags: FlagValue) -> Embeddings:
 def evaluate(model_path: str | os.PathLike[str], **flags: FlagValue) -> dict[str, float]:
     """Runs `ms-optim kge eval`, and gives MRR, MR, HITS@1, HITS@3 and HITS@10.
 
+    Args:
+        model_path: One run's folder.
+        **flags: The command's other flags, as for `train`.
+
     Example:
-        print(evaluate("ckpts/ComplEx_umls_0", batch_size_eval=64)["MRR"])
+        >>> from ms_optim import kge
+        >>> np.savetxt("pets.txt", ["cat chases mouse", "dog chases cat"], "%s")
+        >>> data = dict(data_path=".", format="raw_udd_hrt", data_files=["pets.txt"] * 3)
+        >>> model = kge.train(model_name="ComplEx", dataset="pets", lr=0.1, max_step=50, **data)
+        3 entities, 1 relations; 2 train, 2 valid and 2 test triples
+        Saved in ckpts/ComplEx_pets_0
+        >>> figures = kge.evaluate(model.folder, **data)  # doctest: +ELLIPSIS
+        3 entities, ...
+        >>> figures["MRR"]
+        1.0
     """
     keywords = {"model_path": model_path, **flags}
     return commands.evaluate(from_keywords(add_evaluation_flags, keywords))
@@ -42,12 +63,19 @@ def evaluate(model_path: str | os.PathLike[str], **flags: FlagValue) -> dict[str
 def load(model_path: str | os.PathLike[str], **flags: FlagValue) -> Embeddings:
     """Opens a run's folder.
 
-    `model_name` and `dataset` choose among several models there, and the other model flags stand
-    in for a missing `config.json`. `entity_mfile` and `rel_mfile` name other maps than the saved.
+    Args:
+        model_path: The folder, from `train` or from DGL-KE.
+        **flags: `model_name` and `dataset` choose among several models there, and the other model
+            flags stand in for a missing `config.json`. `entity_mfile` and `rel_mfile` name other
+            maps than the saved ones.
 
     Example:
-        model = load("ckpts/ComplEx_umls_0")
-        print(model.top_k("virus", "causes", k=3))
+        >>> from ms_optim import kge
+        >>> np.save("toy_DistMult_entity.npy", [[1, 0], [2, 1], [0, 3]])
+        >>> np.save("toy_DistMult_relation.npy", [[1, 1]])
+        >>> model = kge.load(".", model_name="DistMult", dataset="toy", hidden_dim=2)
+        >>> model.top_k(heads=0, relations=0, k=1)
+        [Triple(head=0, relation=0, tail=1, score=2.0)]
     """
 
     def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,11 @@ from ms_optim.kge.display import Figures, note, say
 from ms_optim.kge.embeddings import Embeddings
 from ms_optim.kge.graph import Graph, load_graph
 from ms_optim.kge.keeping import Keeper
+from ms_optim.kge.team import check_system
 
 
 def train(flags: Namespace) -> Embeddings:
+    check_system()
     _check_saving(flags)
     resumed = resuming.find(flags) if flags.resume else None
     folder = resumed.folder.parent if resumed else flags.save_emb

@@ -22,7 +22,13 @@ _TRIPLE = ("entity", "relation", "entity")
 
 
 class Triple(NamedTuple):
-    """A result of `Embeddings.top_k`: `Triple("virus", "causes", "disease", 4.2)`."""
+    """A result of `Embeddings.top_k`.
+
+    Example:
+        >>> from ms_optim import kge
+        >>> kge.Triple("virus", "causes", "disease", 4.2).tail
+        'disease'
+    """
 
     head: Item
     relation: Item
@@ -31,7 +37,13 @@ class Triple(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """A result of `Embeddings.most_similar`: `Pair("virus", "bacterium", 0.9)`."""
+    """A result of `Embeddings.most_similar`.
+
+    Example:
+        >>> from ms_optim import kge
+        >>> kge.Pair("virus", "bacterium", 0.9).right
+        'bacterium'
+    """
 
     left: Item
     right: Item
@@ -44,17 +56,25 @@ class Embeddings:
     An entity or a relation is a name (`str`) or an id (`int`), and an argument is one of them or
     several. Results have names if any argument has one, and otherwise ids.
 
-    Example:
-        model = ms_optim.kge.load("ckpts/ComplEx_umls_0")
-        model.score("virus", "causes", ["disease_or_syndrome", "alga"])
-        model.top_k("virus", "causes", k=3)
-        model.most_similar("virus", k=3)
+    The last four arguments are attributes too.
 
-    Attributes:
-        entities, relations: The tables, with a row for each id.
-        entity_names, relation_names: The names by id, or None if the data had only ids.
+    Args:
+        model: The score function and its widths.
+        tables: Arrays with a row for each id. The first two are `entities` and `relations`.
+        entity_names: The names by id, or None if the data had only ids.
+        relation_names: The same for the relations.
         folder: Where the tables are saved, or None.
         test_figures: MRR, MR and HITS@k after `train(test=True)`; otherwise empty.
+
+    Example:
+        >>> from ms_optim import kge
+        >>> np.save("toy_TransE_entity.npy", [[0, 0], [3, 4], [6, 8]])
+        >>> np.save("toy_TransE_relation.npy", [[6, 8]])
+        >>> model = kge.load(".", dataset="toy", hidden_dim=2)
+        >>> model.score(0, 0, [0, 1]).tolist()
+        [-10.0, -5.0]
+        >>> model.most_similar(1, k=1, sim_func="dot")
+        [Pair(left=1, right=2, score=50.0)]
     """
 
     def __init__(

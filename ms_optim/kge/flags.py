@@ -51,29 +51,38 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     flags = Flags(parser, "training")
     flags.value("--max_step", NATURAL, 80000, "steps that each worker takes")
     flags.value("--batch_size", COUNT, 1024, "positive triples in a step")
-    flags.value("--neg_sample_size", COUNT_OR_OFF, 128, "negatives for each; -1: all entities")
-    flags.value("--neg_chunk_size", COUNT_OR_OFF, -1, "positives that share them; -1: as many")
+    text = "wrong entities that each triple is compared with; -1: all entities"
+    flags.value("--neg_sample_size", COUNT_OR_OFF, 128, text)
+    text = "positives that share one draw of negatives; -1: --neg_sample_size of them"
+    flags.value("--neg_chunk_size", COUNT_OR_OFF, -1, text)
     flags.switch("--neg_deg_sample", "also use a chunk's own heads or tails as negatives")
-    flags.value("--lr", POSITIVE, 0.0001, "the learning rate")
-    flags.value("--optimizer", optimizer_name, optimizers.DEFAULT, "any that works by rows", "NAME")
-    flags.value("--optimizer_args", setting, None, "its other settings", "NAME=VALUE", nargs="+")
+    flags.value("--lr", POSITIVE, 0.0001, "the learning rate; try 0.1, as the default is low")
+    text = "an optimizer that can update single rows, such as Adagrad or LazyAdam"
+    flags.value("--optimizer", optimizer_name, optimizers.DEFAULT, text, "NAME")
+    text = "its settings other than the rate, such as beta1=0.8"
+    flags.value("--optimizer_args", setting, None, text, "NAME=VALUE", nargs="+")
     flags.value("-log --log_interval", COUNT, 1000, "steps between lines that show the loss")
 
     flags = Flags(parser, "loss")
-    flags.choice("--loss_genre", GENRES, "the cost of a score")
-    flags.value("-m --margin", NON_NEGATIVE, 1.0, "Hinge's margin")
-    flags.switch("-pw --pairwise", "take the cost of a positive's score less a negative's")
+    flags.choice("--loss_genre", GENRES, "the loss function")
+    flags.value("-m --margin", NON_NEGATIVE, 1.0, "the margin of --loss_genre Hinge")
+    flags.switch("-pw --pairwise", "apply the loss to a positive's score minus a negative's")
     flags.switch("-adv --neg_adversarial_sampling", "weigh negatives by a softmax of their scores")
-    flags.value("-a --adversarial_temperature", NON_NEGATIVE, 1.0, "factor in that softmax")
-    flags.value("-rc --regularization_coef", NON_NEGATIVE, 2e-6, "weight of the penalty")
-    flags.value("-rn --regularization_norm", NATURAL, 3, "power in the penalty; 0: no penalty")
-    flags.value("--n3", NON_NEGATIVE, 0.0, "weight of the N3 penalty", "COEF")
-    flags.value("--dropout", RATE, 0.0, "the share of a query's elements that is dropped", "RATE")
+    flags.value("-a --adversarial_temperature", NON_NEGATIVE, 1.0, "the scores' factor in -adv")
+    flags.value(
+        "-rc --regularization_coef", NON_NEGATIVE, 2e-6, "weight of the penalty on large values"
+    )
+    flags.value("-rn --regularization_norm", NATURAL, 3, "power in that penalty; 0: no penalty")
+    flags.value(
+        "--n3", NON_NEGATIVE, 0.0, "weight of the N3 penalty, which suits CrossEntropy", "COEF"
+    )
+    flags.value("--dropout", RATE, 0.0, "the share of elements to drop in each step", "RATE")
 
     flags = _add_devices(parser)
     flags.switch("--async_update", "update the entities in the background, at most a step late")
     flags.switch("--rel_part --soft_rel_part", "give each worker whole relations, which it keeps")
-    flags.value("--force_sync_interval", COUNT_OR_OFF, -1, "steps between barriers; -1: none")
+    text = "steps after which the workers wait for each other; -1: never"
+    flags.value("--force_sync_interval", COUNT_OR_OFF, -1, text)
 
     flags = _add_evaluation(parser, "--batch_size_eval")
     flags.switch("--valid", "rank the validation triples, and keep the tables that do best")
@@ -89,7 +98,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     flags.value("--save_path", Path, _RUNS, "save in a new, numbered folder under this one")
     flags.value("--save_emb", Path, None, "save in this very folder instead", "FOLDER")
     flags.switch("--no_save_emb", "do not save")
-    flags.value("--checkpoint_interval", COUNT, None, "steps between checkpoints")
+    flags.value("--checkpoint_interval", COUNT, None, "steps between checkpoints for --resume")
     text = "go on from the checkpoint in FOLDER, or else from that of this same command"
     flags.value("--resume", Path, None, text, "FOLDER", nargs="?", const=True)
 
@@ -102,12 +111,14 @@ def add_evaluation_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_saved_model(parser: argparse.ArgumentParser) -> None:
-    _add_model(parser).value("--model_path", Path, _RUNS, "one run's folder")
+    _add_model(parser).value("--model_path", Path, _RUNS, "the folder that training printed")
 
 
 def add_name_maps(parser: argparse.ArgumentParser) -> None:
     flags = Flags(parser, "names")
-    flags.value("--entity_mfile", Path, None, "ids and names (default: the saved map)", "FILE")
+    flags.value(
+        "--entity_mfile", Path, None, "entity ids and names (default: the saved ones)", "FILE"
+    )
     flags.value("--rel_mfile", Path, None, "the same for the relations", "FILE")
 
 
@@ -116,7 +127,7 @@ def _add_model(parser: argparse.ArgumentParser) -> Flags:
     flags.value("--model_name --model", *REMEMBERED["model_name"], ", ".join(MODELS))
     text = "a folder in --data_path, and the start of saved files' names"
     flags.value("--dataset", *REMEMBERED["dataset"], text)
-    flags.value("--hidden_dim", *REMEMBERED["hidden_dim"], "width of a row")
+    flags.value("--hidden_dim", *REMEMBERED["hidden_dim"], "width of an embedding")
     flags.value("-g --gamma", *REMEMBERED["gamma"], "the margin, which also sets the initial range")
     flags.switch("-de --double_ent", "double the width of an entity")
     flags.switch("-dr --double_rel", "double the width of a relation")
@@ -127,13 +138,17 @@ def _add_model(parser: argparse.ArgumentParser) -> Flags:
 def _add_data(parser: argparse.ArgumentParser) -> None:
     flags = Flags(parser, "data")
     flags.value("--data_path", Path, Path("data"), "the folder of data sets or of --data_files")
-    formats = "built_in, raw_udd_hrt (names), udd_hrt (ids), ntriples or openke"
+    formats = (
+        "built_in (DATASET/train.txt, valid.txt and test.txt), openke, or with --data_files: "
+        "raw_udd_hrt (names), udd_hrt (ids) or ntriples. hrt is the order of the columns"
+    )
     flags.value("--format", str, "built_in", formats)
-    flags.value("--data_files", str, None, "[ENTITIES RELATIONS] TRAIN [VALID [TEST]]", nargs="+")
+    text = "TRAIN [VALID [TEST]] under --data_path; udd_hrt takes ENTITIES RELATIONS first"
+    flags.value("--data_files", str, None, text, nargs="+")
     flags.value("--delimiter", TEXT, None, "between fields (default: the one that fits the rows)")
     flags.switch("--has_edge_importance", "a fourth column is each triple's weight in the loss")
-    flags.value("--sha256", DIGEST, None, "what a downloaded archive must have", "DIGEST")
-    flags.value("--seed", *REMEMBERED["seed"], "seed of all that is random")
+    flags.value("--sha256", DIGEST, None, "the checksum that a download must have", "DIGEST")
+    flags.value("--seed", *REMEMBERED["seed"], "the random seed")
 
 
 def _add_devices(parser: argparse.ArgumentParser) -> Flags:
@@ -148,9 +163,10 @@ def _add_devices(parser: argparse.ArgumentParser) -> Flags:
 
 def _add_evaluation(parser: argparse.ArgumentParser, batch_size: str) -> Flags:
     flags = Flags(parser, "evaluation")
-    flags.value(batch_size, COUNT, 8, "triples scored at once", "SIZE")
+    flags.value(batch_size, COUNT, 8, "triples scored at once; more is faster", "SIZE")
     flags.value("--eval_percent", FRACTION, 1.0, "the fraction of the triples to rank")
-    flags.value("--neg_sample_size_eval", COUNT_OR_OFF, -1, "candidates; -1: all", "SIZE")
+    text = "random entities to rank each answer among; -1: all entities"
+    flags.value("--neg_sample_size_eval", COUNT_OR_OFF, -1, text, "SIZE")
     flags.switch("--neg_deg_sample_eval", "add a batch's own heads or tails to the candidates")
     flags.switch("--no_eval_filter", "keep the other true triples among the candidates")
     return flags

@@ -92,7 +92,8 @@ class Runtime:
         except (RuntimeError, ValueError) as error:
             device = "the CPU" if self.gpu is None else f"--gpu {self.gpu}"
             cause = str(error).strip().splitlines()[0]
-            raise OSError(f"MindSpore cannot run on {device}: {cause}") from error
+            advice = "`ms-optim doctor` checks the installation"
+            raise OSError(f"MindSpore cannot run on {device}: {cause}\n{advice}") from error
         ms.set_context(mode=ms.GRAPH_MODE if self.mode == "graph" else ms.PYNATIVE_MODE)
 
 

@@ -43,7 +43,7 @@ class Keeper:
         elif resumed.run.workers != run.workers:
             raise ValueError(
                 f"cannot resume from {resumed.folder}: its run had {resumed.run.workers} "
-                f"workers, and this one has {run.workers}"
+                f"workers, and this one has {run.workers}; give the same --num_proc"
             )
 
     def restore(self, tables: _Tables, workers: int) -> list[Position]:

@@ -49,7 +49,10 @@ def find(flags: Namespace) -> Checkpoint:
     fitting = [each for each in found if not _differences(flags, compared, each)]
     if not fitting:
         differences = "; ".join(_differences(flags, compared, found[0]))
-        raise ValueError(f"cannot resume from {found[0].folder}: {differences}")
+        raise ValueError(
+            f"cannot resume from {found[0].folder}: {differences}. "
+            "Give the earlier values, or drop --resume to start a new run"
+        )
     _complete(flags, fitting[0])
     return fitting[0]
 
@@ -80,5 +83,5 @@ def _complete(flags: Namespace, found: Checkpoint) -> None:
         setattr(flags, name, getattr(earlier, name))
     if flags.max_step < found.step:
         raise ValueError(
-            f"{found.folder} is at step {found.step}, past --max_step {flags.max_step}"
+            f"{found.folder} is at step {found.step}, past --max_step {flags.max_step}; raise that"
         )

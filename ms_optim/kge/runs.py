@@ -147,7 +147,9 @@ def share_out(
         triples = np.column_stack([triples, np.arange(len(triples))])
     parts = divide(triples, workers, generator)
     if not all(map(len, parts)):
-        raise ValueError(f"{len(triples)} training triples are too few for --num_proc {workers}")
+        raise ValueError(
+            f"{len(triples)} training triples are too few for --num_proc {workers}; lower it"
+        )
     owned = partition.owned_relations(parts) if by_relation else [None] * workers
     return [
         Share(part[:, :3], relations, None if importance is None else importance[part[:, 3]])
@@ -182,7 +184,10 @@ def _questions(
         return []
     triples, generator = getattr(graph, split), _generator(seed, split)
     if not len(triples):
-        raise ValueError(f"the data set has no {split} triples to rank")
+        raise ValueError(
+            f"the data set has no {split} triples to rank; add {split}.txt to its folder, "
+            f"or a {split.upper()} file to --data_files TRAIN VALID TEST"
+        )
     if evaluation.fraction < 1:
         count = int(len(triples) * evaluation.fraction)
         if not count:

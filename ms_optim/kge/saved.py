@@ -23,7 +23,9 @@ class SavedModel:
     def __init__(self, flags: Namespace) -> None:
         self.folder = folder = flags.model_path
         if not folder.is_dir():
-            raise FileNotFoundError(f"--model_path {folder} is not a folder")
+            raise FileNotFoundError(
+                f"--model_path {folder} is not a folder; give the one that training printed"
+            )
         with exclusive(folder, note):
             self._manifest = read_manifest(folder)
             _check_is_a_run(folder)
@@ -109,7 +111,8 @@ def read_names(path: Path, kind: str, table: TableFile) -> Names:
     names = read_dictionary(path, kind, None, note)
     if len(names) != table.shape[0]:
         raise ValueError(
-            f"{path} has {len(names)} names, and {table.path} has {table.shape[0]} rows"
+            f"{path} has {len(names)} names, and {table.path} has {table.shape[0]} rows; "
+            "give the map that was saved with that table"
         )
     return names
 

@@ -20,9 +20,12 @@ from dataclasses import dataclass
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 _AT_BARRIER, _FINISHED = "at the barrier", "finished"
+
+_Shared = TypeVar("_Shared", contravariant=True)
+_Event = TypeVar("_Event")
 
 
 class WorkerError(ChildProcessError):
@@ -44,13 +47,19 @@ class Link:
         return bool(self._pipe.recv())
 
 
-class Job(Protocol):
-    def run(self, shared: Any, link: Link) -> None: ...
+class Job(Protocol[_Shared]):
+    def run(self, shared: _Shared, link: Link) -> None: ...
 
 
 @dataclass(frozen=True)
 class _Failure:
     cause: str
+
+
+def check_system() -> None:
+    """Workers need signal masks, and saves need locks on folders."""
+    if not hasattr(signal, "pthread_sigmask"):
+        raise OSError("knowledge graphs need Linux or macOS; on Windows, run under WSL")
 
 
 @contextlib.contextmanager
@@ -71,13 +80,14 @@ def uninterrupted(*signals: signal.Signals) -> Iterator[None]:
 
 
 def run_jobs(
-    jobs: Sequence[Job],
-    shared: object,
-    listen: Callable[[int, Any], object],
+    jobs: Sequence[Job[_Shared]],
+    shared: _Shared,
+    listen: Callable[[int, _Event], object],
     environment: Mapping[str, str],
     should_stop: Callable[[], bool] = lambda: False,
 ) -> None:
     """`listen(worker, event)` hears each report. No worker outlives this call."""
+    check_system()
     context = multiprocessing.get_context("spawn")
     workers: list[BaseProcess] = []
     pipes: list[Connection] = []
@@ -157,7 +167,7 @@ def _watching(index: int, workers: list[BaseProcess]) -> Iterator[None]:
 def _serve(
     workers: list[BaseProcess],
     pipes: list[Connection],
-    listen: Callable[[int, Any], object],
+    listen: Callable[[int, _Event], object],
     should_stop: Callable[[], bool],
 ) -> None:
     running, waiting = dict(enumerate(pipes)), 0

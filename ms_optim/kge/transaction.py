@@ -8,7 +8,6 @@ files of two sets are never in place together, and the next call can finish or u
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import shutil
 import signal
@@ -21,7 +20,7 @@ from typing import BinaryIO
 import numpy as np
 
 from ms_optim.kge.lines import Note
-from ms_optim.kge.team import uninterrupted
+from ms_optim.kge.team import check_system, uninterrupted
 
 Content = np.ndarray | bytes
 
@@ -38,6 +37,9 @@ def dump(content: Content, write: Callable[[bytes], object]) -> None:
 @contextlib.contextmanager
 def exclusive(folder: Path, note: Note) -> Iterator[None]:
     """The folder is whole, and no other run changes it. The lock ends with its process."""
+    check_system()
+    import fcntl  # Windows has none, and must get as far as the message above.
+
     with _opened(folder) as descriptor:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -9,7 +9,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Sequence
-from multiprocessing.reduction import DupFd
+from multiprocessing import reduction
 from typing import Protocol
 
 import numpy as np
@@ -23,9 +23,9 @@ Layout = Sequence[tuple[tuple[int, ...], str]]  # Each array's shape and dtype.
 _HUGE_PAGE = 2 << 20
 
 
-def _mapped(file: int, size: int, flags: int) -> mmap.mmap:
+def _mapped(file: int, size: int, access: int) -> mmap.mmap:
     """With small pages, finding a random row's page takes about as long as updating the row."""
-    pages = mmap.mmap(file, size, flags)
+    pages = mmap.mmap(file, size, access=access)
     with contextlib.suppress(AttributeError, OSError):  # Only advice, which Linux alone takes.
         pages.madvise(mmap.MADV_HUGEPAGE)
     return pages
@@ -37,7 +37,7 @@ def zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     size = math.prod(shape) * kind.itemsize
     if size < 2 * _HUGE_PAGE:
         return memory.zeros(math.prod(shape), dtype).reshape(shape)
-    return np.ndarray(shape, kind, _mapped(-1, size, mmap.MAP_PRIVATE))
+    return np.ndarray(shape, kind, _mapped(-1, size, mmap.ACCESS_COPY))
 
 
 def copy_of(weights: np.ndarray) -> np.ndarray:
@@ -60,6 +60,8 @@ def start_state(rule: RowRule, arrays: Sequence[np.ndarray]) -> None:
 
 
 def _nameless_file() -> int:
+    if not hasattr(reduction, "DupFd"):
+        raise OSError("shared=True needs Linux or macOS; on Windows, run under WSL")
     if hasattr(os, "memfd_create"):
         return os.memfd_create("ms_optim-table")
     with tempfile.TemporaryFile() as file:
@@ -88,11 +90,11 @@ class SharedArrays:
             size += -size % mmap.PAGESIZE
         if received is None:
             os.ftruncate(self._file, size)
-        pages = _mapped(self._file, size, mmap.MAP_SHARED)
+        pages = _mapped(self._file, size, mmap.ACCESS_WRITE)
         self.arrays: list[np.ndarray] = [
             np.ndarray(shape, dtype, pages, offset)
             for (shape, dtype), offset in zip(layout, offsets)
         ]
 
     def __reduce__(self) -> tuple[type, tuple[Layout, _Received]]:
-        return SharedArrays, (self._layout, DupFd(self._file))
+        return SharedArrays, (self._layout, reduction.DupFd(self._file))
