@@ -124,14 +124,19 @@ def evaluate(
         EvaluationJob(runtime, model, files, evaluation.batch_size, questions)
         for runtime, questions in zip(runtimes, test)
     ]
-    with contextlib.closing(RankingDisplay(len(jobs), {"Test": _count(test)})) as ranking:
-        run_jobs(jobs, None, lambda worker, event: ranking.show(event), runtimes[0].environment())
+    ranking = RankingDisplay(len(jobs), {"Test": _count(test)})
+
+    def listen(worker: int, event: Ranking | Ranked) -> None:
+        ranking.show(event)
+
+    with contextlib.closing(ranking):
+        run_jobs(jobs, None, listen, runtimes[0].environment())
     return ranking.figures["Test"]
 
 
 def answer(job: QueryJob) -> Found:
-    reports: list[Found] = []
-    run_jobs([job], None, lambda worker, found: reports.append(found), job.runtime.environment())
+    reports: dict[int, Found] = {}
+    run_jobs([job], None, reports.__setitem__, job.runtime.environment())
     return reports[0]
 
 

@@ -117,6 +117,7 @@ def test_each_similarity(sim_func, mode):
         assert_rows(found, brute_force(similarity, [HEADS, TAILS], 2, exec_mode))
 
 
+@pytest.mark.long
 def test_memory_does_not_grow_with_the_candidates(monkeypatch):
     monkeypatch.setattr(search, "_ELEMENTS_PER_BLOCK", 1 << 17)
     peaks = []

@@ -52,10 +52,12 @@ def test_training_learns_validates_and_saves(trained):
     assert np.load("saved/toy_DistMult_entity.npy").shape == (60, 32)
 
 
+@pytest.mark.long
 def test_eval_gives_the_same_figures_with_only_the_folder(trained):
     assert figures("eval --model_path saved --batch_size 16 --num_proc 2") == parsed(trained[0])
 
 
+@pytest.mark.long
 def test_the_seed_repeats_a_run_and_no_eval_filter_keeps_true_rivals(trained):
     unfiltered = figures(f"{TRAIN} --test --no_eval_filter --save_path runs --mode pynative")
     assert 0.3 < unfiltered["MRR"] < 0.5  # Five answers are right, so the best is 0.457 or so.
@@ -130,6 +132,7 @@ def test_a_damaged_save(name, content, message, trained):
     assert message in errors
 
 
+@pytest.mark.long
 def test_tables_that_overflow_in_the_last_step_are_not_saved():
     status, _, errors = kge(f"{TRAIN} --lr 3e38 --max_step 1 --save_emb overflow")
     assert status == 1
@@ -137,6 +140,7 @@ def test_tables_that_overflow_in_the_last_step_are_not_saved():
     assert not Path("overflow").exists()
 
 
+@pytest.mark.long
 def test_a_gpu_that_is_not_there():
     status, _, errors = kge(f"{TRAIN} --gpu 63")
     assert status == 1
@@ -170,6 +174,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(("fault", "status", "message"), FAULTS)
 def test_a_fault_leaves_nothing_behind_and_spares_the_earlier_save(fault, status, message, trained):
@@ -209,16 +214,21 @@ def test_a_fault_leaves_nothing_behind_and_spares_the_earlier_save(fault, status
         ("--dataset umls --model DistMult --num_proc 2 --async_update --rel_part", 0.65),
         ("--dataset umls --model ComplEx", 0.88),
         ("--dataset umls --model TransR --hidden_dim 32", 0.5),
-        (
-            "--dataset codex-s --model ComplEx --hidden_dim 200 --batch_size 256"
-            " --neg_sample_size 64 --max_step 20000",
-            0.37,
-        ),
     ],
 )
 def test_public_graphs(flags, least, data_folder):
     base = f"train --data_path {data_folder}/kg {RECIPE} --hidden_dim 100 --max_step 2000 --test"
     assert figures(f"{base} {flags}")["MRR"] >= least
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dataset", "least"), [("codex-s", 0.45), ("wn18rr", 0.44)])
+def test_the_manuals_tuned_commands(dataset, least, data_folder):
+    manual = (ROOT / "docs/knowledge-graphs.md").read_text()
+    common = re.search(r"kge (train --model ComplEx --reciprocal .*?)```", manual, re.DOTALL)[1]
+    own = re.search(f"`(--dataset {dataset} .*?)`", manual)[1]
+    words = common.replace("\\", "")
+    assert figures(f"{words} {own} --data_path {data_folder}/kg")["MRR"] >= least
 
 
 @pytest.mark.parametrize("arguments", ["", "graph", "eager cpu", "graph tpu", "graph cpu more"])

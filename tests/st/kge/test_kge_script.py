@@ -4,7 +4,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests import support
+
+# On CPU, test_kge_command.py runs the same kinds of workers in a fraction of the time.
+pytestmark = [pytest.mark.long, *[pytest.mark.full] * (support.DEVICE == "CPU")]
 
 
 def test_the_script_passes():
