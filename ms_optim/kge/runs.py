@@ -124,14 +124,19 @@ def evaluate(
         EvaluationJob(runtime, model, files, evaluation.batch_size, questions)
         for runtime, questions in zip(runtimes, test)
     ]
-    with contextlib.closing(RankingDisplay(len(jobs), {"Test": _count(test)})) as ranking:
-        run_jobs(jobs, None, lambda worker, event: ranking.show(event), runtimes[0].environment())
+    ranking = RankingDisplay(len(jobs), {"Test": _count(test)})
+
+    def listen(worker: int, event: Ranking | Ranked) -> None:
+        ranking.show(event)
+
+    with contextlib.closing(ranking):
+        run_jobs(jobs, None, listen, runtimes[0].environment())
     return ranking.figures["Test"]
 
 
 def answer(job: QueryJob) -> Found:
-    reports: list[Found] = []
-    run_jobs([job], None, lambda worker, found: reports.append(found), job.runtime.environment())
+    reports: dict[int, Found] = {}
+    run_jobs([job], None, reports.__setitem__, job.runtime.environment())
     return reports[0]
 
 
@@ -147,7 +152,9 @@ def share_out(
         triples = np.column_stack([triples, np.arange(len(triples))])
     parts = divide(triples, workers, generator)
     if not all(map(len, parts)):
-        raise ValueError(f"{len(triples)} training triples are too few for --num_proc {workers}")
+        raise ValueError(
+            f"{len(triples)} training triples are too few for --num_proc {workers}; lower it"
+        )
     owned = partition.owned_relations(parts) if by_relation else [None] * workers
     return [
         Share(part[:, :3], relations, None if importance is None else importance[part[:, 3]])
@@ -182,7 +189,10 @@ def _questions(
         return []
     triples, generator = getattr(graph, split), _generator(seed, split)
     if not len(triples):
-        raise ValueError(f"the data set has no {split} triples to rank")
+        raise ValueError(
+            f"the data set has no {split} triples to rank; add {split}.txt to its folder, "
+            f"or a {split.upper()} file to --data_files TRAIN VALID TEST"
+        )
     if evaluation.fraction < 1:
         count = int(len(triples) * evaluation.fraction)
         if not count:
