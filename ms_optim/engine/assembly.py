@@ -65,6 +65,11 @@ class Assembled:
 
     def owner_of_buffers(self) -> nn.Cell:
         """`mindspore.export` writes only Parameters that a Cell lists, and picks those it needs."""
+        if self.step is not self.runner:
+            raise ValueError(
+                "a sparse embedding's update calls back into Python, so it cannot be exported; "
+                "use nn.Embedding in a step that is to run elsewhere"
+            )
         owner, scalars = nn.Cell(auto_prefix=False), self.built.scalars
         own_parameters(owner).update({**memory.BUFFERS, **scalars})
         return owner

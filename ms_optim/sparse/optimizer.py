@@ -37,7 +37,7 @@ _Class = TypeVar("_Class", bound=Optimizer)
 
 
 def _refuse_what_rows_cannot_do(embedding: Lookups, request: Request, index: int) -> None:
-    options = {**request.options, **request.settings_of_each[index]}
+    options = {**request.options, **request.group_of_each[index].settings}
     if "gradients" in request.hooks:
         raise ValueError(
             f"the stock hooks on gradients cannot see the gradient rows of "

@@ -75,3 +75,12 @@ def test_a_fused_step_says_what_to_change(tmp_path, mode):
         ms.export(step, *inputs, file_name=path, file_format="MINDIR")
     assert not list(tmp_path.iterdir())
     assert float(step(*inputs)) != first
+
+
+def test_a_step_with_a_sparse_embedding_says_what_to_change(tmp_path):
+    ms.set_context(mode=ms.GRAPH_MODE)
+    table = ms_optim.sparse.Embedding(5, 2, backend="primitive")
+    optimizer = ms_optim.LazyAdam(table.trainable_params(), backend="primitive")
+    step, path = ms_optim.TrainStep(table, optimizer, nn.MSELoss()), str(tmp_path / "step")
+    with pytest.raises(ValueError, match=r"use nn\.Embedding"):
+        ms.export(step, ms.Tensor([1]), ms.ops.ones((1, 2)), file_name=path, file_format="MINDIR")
