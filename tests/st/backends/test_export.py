@@ -79,7 +79,7 @@ def test_a_fused_step_says_what_to_change(tmp_path, mode):
 
 def test_a_step_with_a_sparse_embedding_says_what_to_change(tmp_path):
     ms.set_context(mode=ms.GRAPH_MODE)
-    table = ms_optim.sparse.Embedding(5, 2, backend="primitive")
+    table = ms_optim.sparse.Embedding(5, 2)
     optimizer = ms_optim.LazyAdam(table.trainable_params(), backend="primitive")
     step, path = ms_optim.TrainStep(table, optimizer, nn.MSELoss()), str(tmp_path / "step")
     with pytest.raises(ValueError, match=r"use nn\.Embedding"):
