@@ -238,7 +238,7 @@ def test_use_lazy_trains_a_sparse_embedding():
 def test_use_offload():
     ours = ms_optim.Adam(support.parameters(), use_offload=True)
     stock = nn.Adam(support.parameters(), use_offload=DEVICE == "CPU")
-    assert ours.offload == (DEVICE == "GPU")
+    assert ours._request.options["offload"] == (DEVICE == "GPU")
     assert_close(run(ours, 3), run(stock, 3))
 
 
