@@ -114,10 +114,9 @@ def write(target: Tensor, value: Tensor) -> Tensor:
 
 def write_rows(targets: tuple[Tensor, ...], rows: Tensor) -> tuple[Tensor, ...]:
     shape: Shape = (len(targets), *targets[0].shape)
-    values = unstack(cast(reshape(rows, shape), targets[0].dtype))
-    if targets[0].dtype == ms.bfloat16:
-        return _map(_write_shaped, targets, values)
-    return _each(_assign_one, targets, values)
+    if targets[0].dtype == ms.bfloat16:  # Unstack has no such kernel.
+        return _map(write, targets, unstack(reshape(rows, shape)))
+    return _each(_assign_one, targets, unstack(cast(reshape(rows, shape), targets[0].dtype)))
 
 
 @ms.constexpr

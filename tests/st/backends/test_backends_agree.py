@@ -56,7 +56,7 @@ def outcome(seed, backend):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 40))]
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.full) for n in range(2, 40))]
 )
 def test_random_configuration(seed):
     fused, primitive = (outcome(seed, backend) for backend in support.BACKENDS)

@@ -67,6 +67,7 @@ def test_bert_resumes_exactly_after_a_kill(text, tmp_path):
     assert_same(saved("killed.ckpt"), saved("unbroken.ckpt"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(find_spec("gpu_sim")), reason="a simulated GPU takes over ten minutes")
 @pytest.mark.parametrize(
     "names",

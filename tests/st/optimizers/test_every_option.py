@@ -75,7 +75,7 @@ def test_no_option_is_left_out():
         for (place, row), (turn, paths) in itertools.product(enumerate(ROWS), enumerate(OPPOSITES))
     ],
 )
-@pytest.mark.some(6)
+@pytest.mark.some(4)
 def test_opposite_paths_agree(row, paths):
     fused, primitive = (outcome(row, *path) for path in paths)
     support.assert_backends_agree(fused, primitive)

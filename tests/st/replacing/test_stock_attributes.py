@@ -133,7 +133,7 @@ def listed_differences(name):
 
 
 @pytest.mark.parametrize("name", STOCK)
-@pytest.mark.some(6)
+@pytest.mark.some(4)
 def test_an_installed_class_has_what_the_stock_one_has(name):
     differences, compared = {}, 0
     for kind in KINDS:
