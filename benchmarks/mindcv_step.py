@@ -59,6 +59,7 @@ def compare(case, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--optimizers", nargs="+", default=["momentum", "adam"])
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--size", type=int, default=224, help="of an image's side")
     parser.add_argument("--rounds", type=int, default=15)
@@ -69,7 +70,7 @@ def main():
         return serve(mode, name, int(batch), int(size))
     print("optimizer  mode      stock ms  ms-optim run ms  ratio  first steps, s")
     for name in arguments.optimizers:
-        for mode in MODES:
+        for mode in arguments.modes:
             first, (stock, ours) = compare(
                 (mode, name, arguments.batch, arguments.size), arguments.rounds
             )
