@@ -102,14 +102,11 @@ def stacked(tensors: tuple[Tensor, ...], dtype: ms.dtype) -> Tensor:
     return _stack(_map(_partial(_cast_to, dtype), tensors))
 
 
-def _write_shaped(target: Tensor, value: Tensor) -> Tensor:
+def write(target: Tensor, value: Tensor) -> Tensor:
+    value = cast(reshape(value, target.shape), target.dtype)
     if target.dtype == ms.bfloat16:  # Assign has no such kernel.
         return target.copy_(value)
     return assign(target, value)
-
-
-def write(target: Tensor, value: Tensor) -> Tensor:
-    return _write_shaped(target, cast(reshape(value, target.shape), target.dtype))
 
 
 def write_rows(targets: tuple[Tensor, ...], rows: Tensor) -> tuple[Tensor, ...]:
