@@ -1,9 +1,10 @@
 """Times the whole training step of mindcv's ResNet-18, with `ms-optim run` and without.
 
-    python benchmarks/mindcv_step.py
+    ONEDNN_MAX_CPU_ISA=AVX2 python benchmarks/mindcv_step.py
 
 It needs mindcv. The step is built by mindcv's own factories, as its train.py does. One process for
 each side stays alive, and they take steps in turns, so that both meet the same noise.
+Without the variable, MindSpore 2.9 and 2.10 convolve 100 times more slowly on an AVX-512 processor.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import sys
 import time
 
 MODES = {"graph": 0, "pynative": 1}
+REST_SECONDS = 0.2  # The other side's threads spin for a while after its step.
 
 
 def serve(mode, optimizer_name, batch, size):
@@ -40,6 +42,7 @@ def serve(mode, optimizer_name, batch, size):
 
 
 def timed(server):
+    time.sleep(REST_SECONDS)
     print(file=server.stdin, flush=True)
     return next(float(line.split()[1]) for line in server.stdout if line.startswith("took "))
 
@@ -58,7 +61,7 @@ def compare(case, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--optimizers", nargs="+", default=["momentum", "adam"])
+    parser.add_argument("--optimizers", nargs="+", default=["momentum"])
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--size", type=int, default=224, help="of an image's side")
