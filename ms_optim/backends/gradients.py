@@ -14,7 +14,7 @@ from ms_optim.backends import memory
 from ms_optim.backends.row_tensors import RowTensor, dense_form
 from ms_optim.backends.transfer import own_memory
 from ms_optim.compiler.program import Program
-from ms_optim.devices import FLOAT_DTYPES
+from ms_optim.devices import FLOAT_DTYPES, Device
 
 _serial = itertools.count()
 
@@ -39,8 +39,9 @@ class GradientChecker:
     def check(self, gradients: object) -> Checked:
         """For a step outside a graph."""
         listed = self._counted(gradients)
-        self._check_weights()
-        return [self._checked(index, gradient) for index, gradient in enumerate(listed)]
+        device = devices.current()
+        self._check_weights(device)
+        return [self._checked(index, gradient, device) for index, gradient in enumerate(listed)]
 
     def find_row_tensors(
         self, shapes: Sequence[Sequence[int]], dtypes: Sequence[object]
@@ -63,7 +64,7 @@ class GradientChecker:
         """For a graph that is being compiled. Tells which weights it updates, or () for all."""
         refuse_sliced_weights()
         self._counted(dtypes)
-        self._check_weights()
+        self._check_weights(devices.current())
         for index, (shape, dtype) in enumerate(zip(shapes, dtypes)):
             if not (dtype is None or _may_be_rows(dtype) or is_stand_in(self.weights[index])):
                 if not hasattr(dtype, "element_type") or "Sparse" in type(dtype).__name__:
@@ -88,17 +89,18 @@ class GradientChecker:
             )
         return gradients
 
-    def _check_weights(self) -> None:
+    def _check_weights(self, device: Device) -> None:
         for weight, shape, dtype in zip(self.weights, self._shapes, self._dtypes):
-            if weight.shape != shape or weight.dtype != dtype:
+            if weight.shape != shape or not _is_same(weight.dtype, dtype):
                 raise ValueError(
                     f"parameter {weight.name!r} was {dtype} of shape {shape} when the optimizer "
                     f"was built, and is now {weight.dtype} of shape {weight.shape}"
                 )
-            _check_device(f"parameter {weight.name!r}", weight)
+            if not device.can_use(weight):
+                raise _misplaced(f"parameter {weight.name!r}", weight)
             own_memory(weight)
 
-    def _checked(self, index: int, gradient: object) -> ms.Tensor | None:
+    def _checked(self, index: int, gradient: object, device: Device) -> ms.Tensor | None:
         if gradient is None or is_stand_in(self.weights[index]):
             return None
         if isinstance(gradient, RowTensor):
@@ -107,7 +109,8 @@ class GradientChecker:
         if not isinstance(gradient, ms.Tensor):
             raise self._not_a_tensor(index, type(gradient).__name__)
         self._check_fit(index, gradient.shape, gradient.dtype)
-        _check_device(f"the gradient of {self.weights[index].name!r}", gradient)
+        if not device.can_use(gradient):
+            raise _misplaced(f"the gradient of {self.weights[index].name!r}", gradient)
         if not self.weights[index].requires_grad:
             return None
         return gradient.init_data().contiguous() if gradient.has_init else gradient.contiguous()
@@ -118,7 +121,9 @@ class GradientChecker:
                 f"the gradient of {self.weights[index].name!r} must have shape "
                 f"{self._shapes[index]}, got {shape}"
             )
-        if dtype not in FLOAT_DTYPES or (dtype == ms.float64 and self._dtypes[index] != dtype):
+        if _is_same(dtype, self._dtypes[index]):
+            return
+        if dtype not in FLOAT_DTYPES or dtype == ms.float64:
             raise GradientError(
                 f"the gradient of {self.weights[index].name!r} must be float32, "
                 f"float16 or bfloat16, or float64 for a float64 parameter, got {dtype}"
@@ -146,9 +151,12 @@ def is_stand_in(weight: ms.Parameter) -> bool:
     return "stands_in" in vars(weight)
 
 
-def _check_device(what: str, tensor: ms.Tensor) -> None:
-    if not (device := devices.current()).can_use(tensor):
-        raise ValueError(f"{what} must be on {device.name}, got device {tensor.device!r}")
+def _is_same(dtype: object, other: object) -> bool:
+    return dtype is other or dtype == other  # Comparing two dtypes takes microseconds.
+
+
+def _misplaced(what: str, tensor: ms.Tensor) -> ValueError:
+    return ValueError(f"{what} must be on {devices.current().name}, got device {tensor.device!r}")
 
 
 def refuse_sliced_weights() -> None:
