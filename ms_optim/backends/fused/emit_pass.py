@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ms_optim.backends.fused.c_text import C_TYPES, block, operation
 from ms_optim.compiler.passes import Sum, Work
 from ms_optim.compiler.program import GRADIENT, Store, is_external
-from ms_optim.language.nodes import TRUE, Node, Slot, is_element, load
+from ms_optim.language.nodes import TRUE, Node, Slot, is_element, load, walk
 
 # A condition or an exponent that all elements share stays a scalar, for a cheaper form.
 _MAY_STAY_SCALAR = {"where": 0, "pow": 1}
@@ -32,6 +32,7 @@ class Loop:
         self.per_block: dict[Node, str] = {}  # Late values that a block's elements share.
         self.carried: dict[Node, None] = {}  # From the early loop to the late one.
         self.sums: list[int] = []
+        self.put_off = _put_off(work)
 
     def hoisted(self, expression: str) -> str:
         return self.before.setdefault(expression, f"h{len(self.before)}")
@@ -51,7 +52,7 @@ class Loop:
         return condition is TRUE or condition is self.work.active
 
     def define(self, found: Node, expression: str) -> str:
-        is_late = not self.late_values.isdisjoint(found.args)
+        is_late = found in self.put_off or not self.late_values.isdisjoint(found.args)
         elements = filter(is_element, found.args)
         if is_late and all(arg.op == "block_max" or arg in self.per_block for arg in elements):
             self.late_values.add(found)
@@ -173,6 +174,18 @@ class DoubleLoop(Loop):
     def loops(self) -> list[str]:
         body = block("for (int64_t k = i; k < i + n; k++)", self.early)
         return _elements("t.begin(), t.end()", body)
+
+
+def _put_off(work: Work) -> set[Node]:
+    """What takes a quotient and can wait for the late loop. Two short chains overlap better."""
+    maxima = [found for found in work.values if found.op == "block_max"]
+    factors = (each for total in work.sums for each in (total.left, total.right))
+    urgent = set(walk([*maxima, *factors], is_element))
+    return {
+        found
+        for found in (work.values if maxima else ())
+        if found not in urgent and any(arg.op == "div" and is_element(arg) for arg in found.args)
+    }
 
 
 def _elements(span: str, body: list[str]) -> list[str]:
