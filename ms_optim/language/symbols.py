@@ -78,7 +78,7 @@ def _operator(op: str) -> tuple[_Method, _Method]:
 class Symbol:
     """A traced value: it records the arithmetic done on it, and has a number only in the step.
 
-    It supports `+ - * / // % **`, `abs` and comparisons. Comparisons combine with `&`, `|` and `~`,
+    It supports `+ - * / // % **`, `abs` and comparisons. Comparisons combine with `& | ^ ~`,
     and count as 1 and 0 in arithmetic. Python's `if`, `and`, `min` and `max` cannot take it.
 
     Example:
@@ -107,6 +107,9 @@ class Symbol:
 
     def __mod__(self, other: Value) -> Symbol:
         return self - self // other * other
+
+    def __rmod__(self, other: Value) -> Symbol:
+        return other - other // self * self
 
     def __pow__(self, other: Value) -> Symbol:
         exponent = as_number(other)
@@ -137,10 +140,13 @@ class Symbol:
     def __or__(self, other: Symbol | bool) -> Symbol:
         return Symbol(nodes.either(as_truth(self), as_truth(other)))
 
+    def __xor__(self, other: Symbol | bool) -> Symbol:
+        return (self | other) & ~(self & other)
+
     def __invert__(self) -> Symbol:
         return Symbol(nodes.negation(as_truth(self)))
 
-    __rand__, __ror__ = __and__, __or__
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __bool__(self) -> NoReturn:
         raise TraceError(

@@ -31,10 +31,12 @@ FORMULAS = {
     "negative": lambda F, x, y: -abs(x),
     "quotient": lambda F, x, y: F.clip(x, -9, 9) // 2,
     "remainder": lambda F, x, y: x % 2,
+    "remainder_of_a_number": lambda F, x, y: 7 % F.clip(x, 2, 9),
     "at_most": lambda F, x, y: x <= y,
     "equal": lambda F, x, y: x == y,
     "unequal": lambda F, x, y: x != y,
     "logic": lambda F, x, y: ((x > 0) & ~(y >= 1)) | (x < -2),
+    "one_of_two": lambda F, x, y: True ^ (x > 0) ^ (y > 0),
 }
 REDUCTIONS = {
     "sum": lambda F, x, y: F.sum(x),
