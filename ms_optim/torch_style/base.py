@@ -16,7 +16,7 @@ from ms_optim.language.rule import Settings
 from ms_optim.protocols import Tensor
 from ms_optim.settings import checks
 from ms_optim.settings.declaration import Argument, Declaration, Stock, StockState
-from ms_optim.settings.groups import as_list
+from ms_optim.settings.groups import UnknownKeyError, as_list
 from ms_optim.settings.options import MODIFIERS
 from ms_optim.settings.request import Request
 from ms_optim.torch_style.groups import ParamGroup
@@ -85,6 +85,11 @@ class TorchStyle(Optimizer):
         return ours
 
     def _as_our_group(self, group: object) -> object:
+        if isinstance(group, Mapping) and "order_params" in group:
+            raise UnknownKeyError(
+                "torch's groups have no 'order_params', which group_no_decay and its like add; "
+                "write the groups as for torch, or use a main class such as ms_optim.AdamW"
+            )
         if not isinstance(group, Mapping) or "params" not in group:
             return group  # Reading it says what is wrong.
         params = group["params"]

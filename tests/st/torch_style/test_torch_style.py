@@ -221,6 +221,11 @@ def test_a_bad_change_is_refused_whole(changes, message):
     assert optimizer.param_groups[0]["eps"] == 1e-8
 
 
+def test_the_groups_of_the_main_classes_are_refused_by_name():
+    with pytest.raises(KeyError, match="no 'order_params', which group_no_decay"):
+        torch_style.AdamW(ms_optim.group_no_decay(support.parameters()))
+
+
 def test_model_trains_with_it(mode):
     def fitted(build):
         network = regression.network()
