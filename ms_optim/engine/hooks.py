@@ -72,7 +72,10 @@ class Hooks(nn.Optimizer):
         return decays if self.is_group else decays[0]
 
     def get_lr_parameter(self, param: Parameter | list[Parameter]) -> ms.Parameter:
-        """The Parameter with the rate of `param`'s group, or its schedule; a list gives a list."""
+        """The Parameter with the rate of `param`'s group, or its schedule; a list gives a list.
+
+        A group's own Parameter lacks the factor from assigning to `learning_rate`; see `get_lr`.
+        """
         if isinstance(param, list):
             return [self.get_lr_parameter(each) for each in param]
         if not isinstance(param, ms.Parameter):

@@ -163,8 +163,9 @@ class LARS(Optimizer, nn.LARS):
     You et al., "Large batch training of convolutional networks" (2017).
 
     Args:
-        optimizer: One of this library's, usually `Momentum`. LARS takes over its parameters,
-            settings, options and a copy of its state; step and save LARS, not `optimizer`.
+        optimizer: One of this library's, usually `Momentum`; not `RMSProp` or `Adadelta`. LARS
+            takes over its parameters, settings, options and a copy of its state; step and save
+            LARS, not `optimizer`.
         epsilon: Keeps the ratio finite.
         coefficient: The trust coefficient.
         use_clip: Use `min(trust / lr, 1)`, so that `lr` is the greatest rate.
