@@ -143,7 +143,7 @@ def from_keywords(
     """Parses `hidden_dim=8, test=True` as it would `--hidden_dim 8 --test`."""
     parser = _KeywordParser(allow_abbrev=False, add_help=False)
     add_flags(parser)
-    known = vars(parser.parse_args([])).keys() - {"given"}
+    known = {x[2:] for each in parser._actions for x in each.option_strings if x.startswith("--")}
     words = []
     for name, value in keywords.items():
         if name not in known:

@@ -200,6 +200,11 @@ def test_python_trains_loads_and_evaluates():
         ms_optim.kge.train(lr=-1)
 
 
+def test_python_takes_a_flags_second_long_name():
+    with pytest.raises(ValueError, match="RotatE needs -de"):
+        ms_optim.kge.train(model="RotatE", dataset="toy", soft_rel_part=True)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
