@@ -62,5 +62,3 @@ def _entries():
 
 
 ENTRIES = _entries()
-# The arguments of `kge` are its command's flags, and its examples need a data set.
-CHECKED = [entry for entry in ENTRIES if entry.module != "ms_optim.kge"]

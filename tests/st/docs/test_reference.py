@@ -43,7 +43,7 @@ DEFINED = {"Muon": {"a": 3.4445, "b": -4.775, "c": 2.0315, "s": 1}}
 # SOAP's equations leave out how its bases are found, and LazyAdam's are Adam's.
 NAMES = [name for name in ms_optim.names() if name not in ("SOAP", "LazyAdam")]
 STEPS = 12
-WITH_EXAMPLES = [entry for entry in api.CHECKED if "Example" in parse(entry.value).sections]
+WITH_EXAMPLES = [entry for entry in api.ENTRIES if "Example" in parse(entry.value).sections]
 
 
 @pytest.mark.parametrize("entry", WITH_EXAMPLES, ids=lambda entry: entry.path)

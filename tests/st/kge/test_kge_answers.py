@@ -1,7 +1,6 @@
 """`predict`, `emb_sim` and their Python forms, against brute force."""
 
 import dataclasses
-import doctest
 import itertools
 import json
 import tracemalloc
@@ -234,16 +233,6 @@ def test_emb_sim_and_load_on_a_save_of_the_release(here):
     write(Path(), {"map": lines(f"{i}\t{x}" for i, x in enumerate(others)), "one": "other 4"})
     flags = "--format *_r --data_files one --raw_data --mfile map --sim_func l1"
     assert_rows(results(f"{words} {flags}", header), expected([everyone, [4]], "all", "l1", others))
-
-
-@pytest.mark.parametrize("name", ms_optim.kge.__all__)
-def test_an_example_prints_what_it_shows(name, here):
-    (example,) = doctest.DocTestFinder(recurse=False).find(
-        getattr(ms_optim.kge, name), globs={"np": np}
-    )
-    report = []
-    result = doctest.DocTestRunner(verbose=False).run(example, out=report.append)
-    assert result.attempted and not result.failed, "".join(report)
 
 
 def test_bcast_is_an_older_spelling(here):

@@ -12,7 +12,7 @@ from docs.tools.signatures import arguments_of
 UNDESCRIBED = re.compile(r"ms_optim\.(torch_style\.|language\.(Functions|X)$)")
 
 
-@pytest.mark.parametrize("entry", api.CHECKED, ids=lambda entry: entry.path)
+@pytest.mark.parametrize("entry", api.ENTRIES, ids=lambda entry: entry.path)
 def test_a_public_name_is_documented(entry):
     doc, arguments = parse(entry.value), arguments_of(entry.value)
     assert doc.summary.endswith(".")
