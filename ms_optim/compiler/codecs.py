@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from ms_optim.language import formats
@@ -12,10 +13,6 @@ from ms_optim.language.symbols import Symbol, Value, read
 
 MASTER = Slot("master", Level.ELEMENT)
 _SMALLEST_NORMAL = 2.0**-126
-# The spacing of a dtype's values above 1, and the power of two below which we take it to be even.
-_SPACINGS = {"bfloat16": (2.0**-7, 2.0**-100), "float16": (2.0**-10, 2.0**-14)}
-# Between two weights. With more, a code could come so near a neighbour as to round to it.
-_STEPS_OF_A_SPLIT = 253
 
 Writes = list[tuple[Slot, Value]]
 
@@ -83,8 +80,7 @@ class Blockwise:
         return list(zip(self.slots, (formats.packed(value * factor, uniform, self.format), scale)))
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(ABC):
     """A master as its weight and one more byte, which says where it lies between two weights."""
 
     dtype: str  # The weight's.
@@ -94,34 +90,76 @@ class Split:
     def format(self) -> str:
         return f"beyond_{self.dtype}"
 
-    def _binade(self, weight: Value) -> Symbol:
-        return formats.binade(weight, _SPACINGS[self.dtype][1])
-
-    @property
-    def _step(self) -> float:
-        """Of a code, for weights from 1 to 2."""
-        return _SPACINGS[self.dtype][0] / _STEPS_OF_A_SPLIT
-
     def decode(self) -> Symbol:
-        weight = read(weight_slot(self.dtype))
-        return weight + read(self.slots[0]) * self._step * self._binade(weight)
+        return self._joined(read(weight_slot(self.dtype)), read(self.slots[0]))
 
-    def dithered(self, value: Value, seed: Symbol) -> Symbol:
-        """Rounding this to the nearest code rounds `value` without bias."""
-        nearly_rounded = value * (1 + _SPACINGS[self.dtype][0] / 4)
-        return value + (formats.noise(seed) - 0.5) * self._step * self._binade(nearly_rounded)
+    def encode(self, value: Value, seed: Symbol | None) -> Writes:
+        """Without a seed there is only the byte, for the weight that is nearest to `value`."""
+        if seed is None:
+            return [(self.slots[0], self._nearest_byte(value))]
+        weight, byte = self._parted(value, formats.noise(seed))
+        return [(self.slots[0], byte), (weight_slot(self.dtype), weight)]
 
-    def encode(self, value: Value, seed: None) -> Writes:
+    @abstractmethod
+    def _joined(self, weight: Symbol, byte: Symbol) -> Symbol: ...
+
+    @abstractmethod
+    def _parted(self, value: Value, uniform: Value) -> tuple[Symbol, Symbol]:
+        """The weight and the byte, without bias."""
+
+    @abstractmethod
+    def _nearest_byte(self, value: Value) -> Symbol: ...
+
+
+class _SplitBfloat16(Split):
+    """The first three bytes of a float32, so that coding takes a few integer operations."""
+
+    dtype = "bfloat16"
+
+    def _joined(self, weight: Symbol, byte: Symbol) -> Symbol:
+        return formats.with_third_byte(weight, byte)
+
+    def _parted(self, value: Value, uniform: Value) -> tuple[Symbol, Symbol]:
+        master = formats.stochastic_24_bits(value, uniform)
+        return formats.first_bytes(master), formats.third_byte(master)
+
+    def _nearest_byte(self, value: Value) -> Symbol:
+        weight, byte = self._parted(value, 0.5)
+        # Rounding twice can reach the next weight.
+        return F.where(weight == formats.rounded(value, self.dtype), byte, 127)
+
+
+class _SplitFloat16(Split):
+    """Steps of the weight's spacing, which go on below float16's smallest normal number."""
+
+    dtype = "float16"
+    _SPACING = 2.0**-10  # Of weights from 1 to 2.
+    _STEP = _SPACING / 253  # With more, a byte could come so near a neighbour as to round to it.
+
+    def _binade(self, weight: Value) -> Symbol:
+        return formats.binade(weight, 2.0**-14)
+
+    def _joined(self, weight: Symbol, byte: Symbol) -> Symbol:
+        return weight + byte * self._STEP * self._binade(weight)
+
+    def _parted(self, value: Value, uniform: Value) -> tuple[Symbol, Symbol]:
+        nearly_rounded = value * (1 + self._SPACING / 4)
+        dithered = value + (uniform - 0.5) * self._STEP * self._binade(nearly_rounded)
+        return formats.rounded(dithered, self.dtype), self._nearest_byte(dithered)
+
+    def _nearest_byte(self, value: Value) -> Symbol:
         weight = formats.rounded(value, self.dtype)
         rest = (value - weight) * formats.inverse_of_binade(self._binade(weight))
-        return [(self.slots[0], F.floor(rest * ((1 - 2.0**-20) / self._step) + 0.5))]
+        return F.floor(rest * ((1 - 2.0**-20) / self._STEP) + 0.5)
 
+
+SPLITS = {each.dtype: each for each in (_SplitBfloat16(), _SplitFloat16())}
 
 Codec = Plain | Blockwise | Split
 SMALL_CODECS: tuple[Codec, ...] = (
     Plain(Slot("", Level.ELEMENT, "bfloat16")),
     *(Blockwise("", dtype) for dtype in formats.OFFSETS),
-    *map(Split, _SPACINGS),
+    *SPLITS.values(),
 )
 
 
@@ -158,7 +196,9 @@ class Weight:
 
     @property
     def master(self) -> Plain | Split | None:
-        return {None: None, 24: Split(self.dtype), 32: Plain(MASTER)}[self.master_bits]
+        if self.master_bits is None:
+            return None
+        return SPLITS[self.dtype] if self.master_bits == 24 else Plain(MASTER)
 
     def decode(self) -> Symbol:
         own = read(weight_slot(self.dtype))
@@ -174,5 +214,5 @@ class Weight:
             return Plain(own).encode(value, seed)
         if isinstance(self.master, Plain):
             return [(MASTER, value), (own, value)]
-        value = value if seed is None else self.master.dithered(value, seed)
-        return [*self.master.encode(value, None), (own, formats.rounded(value, self.dtype))]
+        assert seed is not None
+        return self.master.encode(value, seed)

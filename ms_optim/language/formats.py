@@ -29,6 +29,26 @@ def stochastic_bfloat16(x: Value, uniform: Value) -> Symbol:
     return apply("stochastic_bfloat16", x, uniform)
 
 
+def stochastic_24_bits(x: Value, uniform: Value) -> Symbol:
+    """The same for floats that have a byte more than bfloat16."""
+    return apply("stochastic_24_bits", x, uniform)
+
+
+def first_bytes(x: Symbol) -> Symbol:
+    """The nearest bfloat16 to what `stochastic_24_bits` gives, with ties away from zero."""
+    return apply("first_bytes", x)
+
+
+def third_byte(x: Symbol) -> Symbol:
+    """As int8, how many of its own steps such a float is further from zero than its first bytes."""
+    return apply("third_byte", x)
+
+
+def with_third_byte(nearest: Value, byte: Value) -> Symbol:
+    """Undoes that. Zero stays zero, and a tie moves by float32's last bit towards `nearest`."""
+    return apply("with_third_byte", nearest, byte)
+
+
 def block_maximum(x: Value) -> Symbol:
     """The greatest of the finite, non-negative values in each element's block."""
     return Symbol(node("block_max", as_number(x), level=Level.ELEMENT))

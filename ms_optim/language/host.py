@@ -23,7 +23,7 @@ def values_of_codes(dtype: str) -> np.ndarray:
     """What each byte stands for, in the order of the unsigned ones."""
     doublings, steps = np.divmod(np.arange(np.iinfo(dtype).max + 1), CODES_PER_DOUBLING)
     sizes = OFFSETS[dtype] * (2.0**doublings * (1 + steps / CODES_PER_DOUBLING) - 1)
-    return np.concatenate([sizes, -sizes], dtype=np.float32)[:256]
+    return np.concatenate([sizes, 0 - sizes], dtype=np.float32)[:256]
 
 
 def _packed(dtype: str, x: np.ndarray, uniform: Numbers) -> np.ndarray:
@@ -38,6 +38,20 @@ def _unpacked(dtype: str, codes: np.ndarray) -> np.ndarray:
 
 def _binade(x: np.ndarray, least: float) -> np.ndarray:
     return np.ldexp(np.float32(0.5), np.frexp(np.maximum(np.abs(x), np.float32(least)))[1])
+
+
+def _bits(x: Numbers) -> np.ndarray:
+    return np.asarray(x, np.float32).view(np.int32)
+
+
+def _stochastic(dropped: int, x: np.ndarray, uniform: Numbers) -> np.ndarray:
+    bits = _bits(x) + np.asarray(uniform * 2**dropped, np.int32) >> dropped << dropped
+    return np.where(np.isnan(x), x, bits.view(np.float32))
+
+
+def _with_third_byte(nearest: np.ndarray, byte: np.ndarray) -> np.ndarray:
+    beyond = np.maximum(byte.astype(np.int32) << 8, -0x7FFF) * (nearest != 0)
+    return (_bits(nearest) + beyond).view(np.float32)
 
 
 def bfloat16_bits(x: Numbers) -> np.ndarray:
@@ -80,6 +94,10 @@ _OPS: dict[str, Callable[..., Numbers]] = {
     "block_max": _block_maximum,
     **{f"packed_{dtype}": partial(_packed, dtype) for dtype in OFFSETS},
     **{f"unpacked_{dtype}": partial(_unpacked, dtype) for dtype in OFFSETS},
+    "stochastic_24_bits": partial(_stochastic, 8),
+    "first_bytes": lambda x: _stochastic(16, x, 0.5),
+    "third_byte": lambda x: (_bits(x) >> 8).astype(np.int8),
+    "with_third_byte": _with_third_byte,
     "binade": _binade,
     "inverse_of_binade": np.reciprocal,
 }

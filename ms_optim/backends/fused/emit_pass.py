@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ms_optim.backends.fused.c_text import C_TYPES, block, operation
 from ms_optim.compiler.passes import Sum, Work
@@ -11,6 +11,7 @@ from ms_optim.language.nodes import TRUE, Node, Slot, is_element, load, walk
 
 # A condition or an exponent that all elements share stays a scalar, for a cheaper form.
 _MAY_STAY_SCALAR = {"where": 0, "pow": 1}
+_ROUNDED_TO_BFLOAT16 = ("stochastic_bfloat16", "first_bytes", "round")
 
 
 class Loop:
@@ -53,8 +54,8 @@ class Loop:
 
     def define(self, found: Node, expression: str) -> str:
         is_late = found in self.put_off or not self.late_values.isdisjoint(found.args)
-        elements = filter(is_element, found.args)
-        if is_late and all(arg.op == "block_max" or arg in self.per_block for arg in elements):
+        elements = list(filter(is_element, found.args))
+        if elements and all(arg.op == "block_max" or arg in self.per_block for arg in elements):
             self.late_values.add(found)
             self.per_block[found] = expression
             return self.names[found]
@@ -63,9 +64,12 @@ class Loop:
         )
         if is_late:
             self.late_values.add(found)
-            early = (arg for arg in found.args if is_element(arg) and arg not in self.late_values)
-            self.carried.update(dict.fromkeys(arg for arg in early if arg.op != "noise"))
+            self.carry(found.args)
         return self.names[found]
+
+    def carry(self, values: Iterable[Node]) -> None:
+        early = (each for each in values if is_element(each) and each not in self.late_values)
+        self.carried.update(dict.fromkeys(each for each in early if each.op != "noise"))
 
     def load(self, found: Node) -> str:
         slot, needed = found.attr, self.work.needed[found]
@@ -104,7 +108,7 @@ class Loop:
     def store(self, store: Store) -> None:
         condition = "" if self.is_always(store.when) else f"if ({self.scalar(store.when)}) "
         pointer, value = self.pointer(store.slot, True), self.vector(store.value)
-        if store.slot.dtype == "bfloat16" and store.value.op in ("stochastic_bfloat16", "round"):
+        if store.slot.dtype == "bfloat16" and store.value.op in _ROUNDED_TO_BFLOAT16:
             pointer = f"(exact_bfloat16*){pointer}"
         read = self.work.needed.get(load(store.slot), TRUE)
         if store.slot.per_block:
@@ -114,7 +118,9 @@ class Loop:
             statement = f"store_unread({pointer} + i, n, {value}, {bypass});"
         else:
             statement = f"store({pointer} + i, n, {value});"
-        (self.late if store.value in self.late_values else self.early).append(condition + statement)
+        if self.late_values:  # A late load must still find the old value.
+            self.carry([store.value])
+        (self.late if self.late_values else self.early).append(condition + statement)
 
     def lines(self) -> list[str]:
         return [
@@ -177,15 +183,13 @@ class DoubleLoop(Loop):
 
 
 def _put_off(work: Work) -> set[Node]:
-    """What takes a quotient and can wait for the late loop. Two short chains overlap better."""
+    """All that can wait for the late loop, where its roots and quotients overlap the coding."""
     maxima = [found for found in work.values if found.op == "block_max"]
     factors = (each for total in work.sums for each in (total.left, total.right))
     urgent = set(walk([*maxima, *factors], is_element))
-    return {
-        found
-        for found in (work.values if maxima else ())
-        if found not in urgent and any(arg.op == "div" and is_element(arg) for arg in found.args)
-    }
+    # A block's first turn stores its new scale.
+    scales = {found for found in work.values if found.op == "load" and found.attr.per_block}
+    return set(work.values if maxima else ()) - urgent - scales
 
 
 def _elements(span: str, body: list[str]) -> list[str]:

@@ -103,12 +103,39 @@ def _power_of_two_below(size: Tensor) -> Tensor:
     return _divide(product - product * (1 - 2.0**-24), shrink)
 
 
-def stochastic_bfloat16(x: Tensor, uniform: Tensor) -> Tensor:
+def _stochastic(x: Tensor, uniform: Tensor, dropped: int) -> Tensor:
     size = _abs(x)
-    spacing = _power_of_two_below(size) * 2.0**-7
-    steps = _floor(_divide(size, spacing) + _floor(uniform * 2.0**16) * 2.0**-16)
+    spacing = _power_of_two_below(size) * 2.0 ** (dropped - 23)
+    steps = _floor(_divide(size, spacing) + _floor(uniform * 2.0**dropped) * 2.0**-dropped)
     rounded = steps * spacing * _sign(x)
     return select(_is_finite(rounded), rounded, x)
+
+
+def stochastic_bfloat16(x: Tensor, uniform: Tensor) -> Tensor:
+    return _stochastic(x, uniform, 16)
+
+
+def stochastic_24_bits(x: Tensor, uniform: Tensor) -> Tensor:
+    return _stochastic(x, uniform, 8)
+
+
+def first_bytes(x: Tensor) -> Tensor:
+    return _stochastic(x, _float(0.5), 16)
+
+
+def third_byte(x: Tensor) -> Tensor:
+    size = _abs(x)
+    steps = _divide(size, _power_of_two_below(size)) * 2.0**7
+    byte = (steps - _floor(steps + 0.5)) * 256
+    return select(_is_finite(byte), byte, _filled(x, 0.0))
+
+
+def with_third_byte(nearest: Tensor, byte: Tensor) -> Tensor:
+    last_bits = byte * 256 + cast(byte < -127, ms.float32)
+    # Below a power of two, steps are half as long.
+    power = _power_of_two_below(_abs(nearest) * (1 - cast(byte < 0, ms.float32) * 2.0**-9))
+    joined = nearest + last_bits * 2.0**-23 * power * _sign(nearest)
+    return select(_is_finite(joined), joined, nearest)
 
 
 def binade(x: Tensor, least: Tensor) -> Tensor:
@@ -154,6 +181,10 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
         function.__name__: function
         for function in (
             stochastic_bfloat16,
+            stochastic_24_bits,
+            first_bytes,
+            third_byte,
+            with_third_byte,
             binade,
             packed_int8,
             packed_uint8,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ms_optim
-from ms_optim.compiler.codecs import Blockwise, Split
+from ms_optim.compiler.codecs import SPLITS, Blockwise
 from ms_optim.state import coding
 from tests import support
 from tests.support import parameter, paths, stepper, tensor, values
@@ -74,12 +74,35 @@ def test_decoding_and_encoding_again_gives_the_same_codes(dtype):
 def test_a_split_master_always_rounds_to_its_weight(dtype):
     name = str(dtype).lower()
     near = np.linspace(0.98, 1.02, 40001) * np.array([[1], [-4], [2.0**-14], [1e-6]])
-    near, codec = near.astype(np.float32).ravel(), Split(name)
+    near, codec = near.astype(np.float32).ravel(), SPLITS[name]
     weights, codes = values([tensor(near, dtype)])[0], coding.encoded(codec, near)
     masters = coding.decoded(codec, codes, weights)
     support.assert_same(values([tensor(masters, dtype)]), [weights])
     support.assert_same(coding.encoded(codec, masters), codes)
-    assert np.abs(masters - near).max() < np.abs(weights - near).max() / 240
+    half_step, errors = np.abs(weights - near).max() / 240, np.abs(masters - near)
+    # The last byte before a tie also stands for the values up to the tie.
+    assert (errors < np.where(codes[0] == 127, 2, 1) * half_step).all()
+
+
+def test_every_third_byte_is_kept_on_both_sides_of_a_power_of_two(backend):
+    bits = np.arange(0x3F7E0000, 0x3F820000, 0x100, dtype=np.uint32)
+    masters = np.concatenate([bits, bits | 0x80000000]).view(np.float32)
+    weight = parameter(np.zeros(masters.size), dtype=ms.bfloat16)
+    optimizer = ms_optim.SGD([weight], 1.0, master_bits=24, backend=backend)
+    optimizer([tensor(-masters)])
+    kept = optimizer.master_weights[0].asnumpy()
+    assert np.abs(kept.view(np.int32) - masters.view(np.int32)).max() == 1  # At the ties.
+    support.assert_same(values([tensor(kept, ms.bfloat16)]), values([weight]))
+    optimizer([tensor(kept)])  # The kernel reads what the host does.
+    assert not optimizer.master_weights[0].asnumpy().any()
+
+
+@LOW
+def test_a_split_master_keeps_nan_and_inf(dtype, backend):
+    widest_nan = np.array([0x7FFFFFFF, 0xFFFFFFFF], np.uint32).view(np.float32)
+    weight = parameter(np.ones(3), dtype=dtype)
+    ms_optim.SGD([weight], 1.0, master_bits=24, backend=backend)([tensor([*widest_nan, np.inf])])
+    assert not np.isfinite(values([weight])[0]).any()
 
 
 @LOW

@@ -61,7 +61,7 @@ DEVICE Floats lanes_floor(Floats x) {
 }
 DEVICE Floats from_float16(Shorts x) {
   Floats result;
-  asm("vcvtph2ps %1, %0" : "=v"(result) : "x"(x));
+  asm("vcvtph2ps %1, %0" : "=v"(result) : "xm"(x));
   return result;
 }
 DEVICE Shorts to_float16(Floats x) {
@@ -96,7 +96,7 @@ template <class Narrow> struct InRegister<Narrow, 8> { typedef double type; };
 #define WIDENING(Narrow, Wide, instruction)                                              \
   DEVICE Wide integers(Narrow x) {                                                       \
     Wide result;                                                                         \
-    asm(instruction " %1, %0" : "=v"(result) : "x"(bits_as<InRegister<Narrow>::type>(x))); \
+    asm(instruction " %1, %0" : "=v"(result) : "xm"(bits_as<InRegister<Narrow>::type>(x))); \
     return result;                                                                       \
   }
 #else

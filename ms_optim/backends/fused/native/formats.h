@@ -61,11 +61,26 @@ struct NoiseSource {
   }
 };
 
-DEVICE Floats part_stochastic_bfloat16(Floats x, Words noise) {
-  return x != x ? x : bits_as<Floats>((bits_as<Words>(x) + (noise >> 16)) & 0xFFFF0000u);
+template <int DROPPED> DEVICE Floats stochastic(Floats x, Words noise) {
+  Words rounded = (bits_as<Words>(x) + (noise >> (32 - DROPPED))) & ~0u << DROPPED;
+  return bits_as<Floats>(x != x ? Words{} + 0x7FC00000u : rounded);  // A NaN that no carry spoils.
 }
 DEVICE V op_stochastic_bfloat16(const V& x, const Noise& noise) {
-  EACH_PART(V, part_stochastic_bfloat16(x.part[k], noise.part[k]));
+  EACH_PART(V, stochastic<16>(x.part[k], noise.part[k]));
+}
+DEVICE V op_stochastic_24_bits(const V& x, const Noise& noise) {
+  EACH_PART(V, stochastic<8>(x.part[k], noise.part[k]));
+}
+DEVICE V op_first_bytes(const V& x) {
+  EACH_PART(V, bits_as<Floats>((bits_as<Words>(x.part[k]) + 0x8000u) & 0xFFFF0000u));
+}
+DEVICE Codes op_third_byte(const V& x) { EACH_PART(Codes, bits_as<Ints>(x.part[k]) >> 8); }
+DEVICE Floats part_with_third_byte(Floats nearest, Ints byte) {
+  Ints beyond = greater((Ints)((Words)byte << 8), Ints{} - 0x7FFF);
+  return bits_as<Floats>(bits_as<Words>(nearest) + (Words)(nearest == 0 ? Ints{} : beyond));
+}
+DEVICE V op_with_third_byte(const V& nearest, const Codes& byte) {
+  EACH_PART(V, part_with_third_byte(nearest.part[k], byte.part[k]));
 }
 
 // A code is the low bits of what is left of a float without 20 bits of its mantissa.
@@ -74,19 +89,21 @@ constexpr uint32_t SIGN = 0x80000000u;
 DEVICE Words code_of(Floats size, float offset, Words noise) {
   return (bits_as<Words>(lesser_or_second(size + offset, splat(TOP))) + (noise >> 12)) >> 20;
 }
-DEVICE Floats size_of(Words code, float offset) {
-  return bits_as<Floats>(code | bits_as<uint32_t>(offset)) - offset;
-}
 DEVICE Ints part_packed_int8(Floats x, Words noise) {
-  Words code = code_of(part_abs(x), SIGNED_OFFSET, noise), sign = bits_as<Words>(x) >> 24;
-  return (Ints)(sign ^ ((sign ^ code) & 0x7Fu));
+  // The offset's exponent leaves the top bit of the byte set.
+  return (Ints)(code_of(part_abs(x), SIGNED_OFFSET, noise) ^ (~bits_as<Words>(x) & SIGN) >> 24);
 }
 DEVICE Ints part_packed_uint8(Floats x, Words noise) {
   Ints first = Ints{} + (bits_as<int32_t>(UNSIGNED_OFFSET) >> 20) + 1;
   return greater((Ints)code_of(x, UNSIGNED_OFFSET, noise), lesser(bits_as<Ints>(x), first));
 }
 DEVICE Floats part_unpacked_int8(Words code) {
-  return bits_as<Floats>(bits_as<Words>(size_of(code << 20 & 0x7F00000u, SIGNED_OFFSET)) | (code & SIGN));
+  const uint32_t offset = bits_as<uint32_t>(SIGNED_OFFSET);
+  Words moved = (code << 20 & (SIGN | 0x7F00000u)) | offset;
+  return bits_as<Floats>(moved) - bits_as<Floats>(moved & (SIGN | offset));
+}
+DEVICE Floats part_unpacked_uint8(Words code) {
+  return bits_as<Floats>(code << 20 | bits_as<uint32_t>(UNSIGNED_OFFSET)) - UNSIGNED_OFFSET;
 }
 DEVICE Codes op_packed_int8(const V& x, const Noise& noise) {
   EACH_PART(Codes, part_packed_int8(x.part[k], noise.part[k]));
@@ -95,9 +112,7 @@ DEVICE Codes op_packed_uint8(const V& x, const Noise& noise) {
   EACH_PART(Codes, part_packed_uint8(x.part[k], noise.part[k]));
 }
 DEVICE V op_unpacked_int8(const Codes& x) { EACH_PART(V, part_unpacked_int8((Words)x.part[k])); }
-DEVICE V op_unpacked_uint8(const Codes& x) {
-  EACH_PART(V, size_of((Words)x.part[k] << 20, UNSIGNED_OFFSET));
-}
+DEVICE V op_unpacked_uint8(const Codes& x) { EACH_PART(V, part_unpacked_uint8((Words)x.part[k])); }
 
 DEVICE V op_binade(const V& x, const V& least) {
   EACH_PART(V, bits_as<Floats>(greater(bits_as<Ints>(x.part[k]) & 0x7F800000, bits_as<Ints>(least.part[k]))));
