@@ -7,7 +7,7 @@ import types
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, get_args, get_origin
+from typing import Annotated, ClassVar, Literal, Protocol, get_args, get_origin
 
 from ms_optim.language.nodes import Shape
 from ms_optim.language.rule import Described, Rule, Settings
@@ -118,13 +118,28 @@ def arguments_of(
     return arguments
 
 
-def declaration_of(name: str, optimizer: object) -> Declaration:
-    """`name` is the argument that should hold an optimizer class."""
+class Declared(Protocol):
+    _declaration: ClassVar[Declaration]
+
+
+def optimizer_class(name: str, optimizer: object) -> type[Declared]:
+    """`name` is the argument that should hold one."""
     if not isinstance(optimizer, type) or not hasattr(optimizer, "_declaration"):
         raise TypeError(
             f"{name} must be an optimizer class such as ms_optim.AdamW, got {optimizer!r}"
         )
-    return optimizer._declaration
+    return optimizer
+
+
+def declaration_of(name: str, optimizer: object) -> Declaration:
+    """For a use of the class that does not run its `__init__`."""
+    found = optimizer_class(name, optimizer)
+    if hasattr(found, "_configure_as_torch"):  # It would lose torch's defaults and form.
+        raise TypeError(
+            f"{name} cannot be torch_style.{found.__name__}; use the main class, "
+            f"ms_optim.{found._declaration.name}, with its own names for the settings"
+        )
+    return found._declaration
 
 
 def defaults_of(optimizer: type) -> dict[str, object]:

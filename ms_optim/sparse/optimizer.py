@@ -18,7 +18,7 @@ from ms_optim.engine.built import Built, build
 from ms_optim.engine.copying import blank
 from ms_optim.engine.optimizer import Optimizer, State
 from ms_optim.language.rule import Rule
-from ms_optim.settings.declaration import declaration_of
+from ms_optim.settings.declaration import optimizer_class
 from ms_optim.settings.request import Request
 from ms_optim.sparse.embedding import Lookups, embedding_of, table_of
 from ms_optim.sparse.table_step import (
@@ -157,8 +157,7 @@ def lazy(optimizer: type[_Class]) -> type[_Class]:
         >>> print(layer.embedding_table.asnumpy().ravel())
         [0.75 1.   0.5  1.  ]
     """
-    declaration_of("optimizer", optimizer)
-    return _lazy(cast(Hashable, optimizer))
+    return _lazy(cast(Hashable, optimizer_class("optimizer", optimizer)))
 
 
 def _blank_lazy(optimizer: type) -> object:

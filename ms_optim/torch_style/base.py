@@ -90,6 +90,10 @@ class TorchStyle(Optimizer):
                 "torch's groups have no 'order_params', which group_no_decay and its like add; "
                 "write the groups as for torch, or use a main class such as ms_optim.AdamW"
             )
+        if isinstance(group, Mapping) and isinstance(group.get("rule"), type):
+            raise UnknownKeyError(
+                "torch's groups have no 'rule'; use a main class such as ms_optim.AdamW"
+            )
         if not isinstance(group, Mapping) or "params" not in group:
             return group  # Reading it says what is wrong.
         params = group["params"]

@@ -5,6 +5,7 @@ import json
 import warnings
 
 import mindspore as ms
+import numpy as np
 import pytest
 import torch
 from mindspore import nn
@@ -224,6 +225,16 @@ def test_a_bad_change_is_refused_whole(changes, message):
 def test_the_groups_of_the_main_classes_are_refused_by_name():
     with pytest.raises(KeyError, match="no 'order_params', which group_no_decay"):
         torch_style.AdamW(ms_optim.group_no_decay(support.parameters()))
+
+
+def test_a_rule_for_one_group_is_refused_where_it_would_not_be_followed():
+    with pytest.raises(KeyError, match="groups have no 'rule'"):
+        torch_style.AdamW([{"params": support.parameters(), "rule": ms_optim.Lion}])
+    advice = r"cannot be torch_style\.RMSprop; use the main class, ms_optim\.RMSProp"
+    with pytest.raises(TypeError, match=advice):
+        ms_optim.AdamW([{"params": support.parameters(), "rule": torch_style.RMSprop}])
+    with pytest.raises(TypeError, match=advice):
+        ms_optim.sparse.HostTable(np.ones((2, 2), np.float32), torch_style.RMSprop)
 
 
 def test_model_trains_with_it(mode):
