@@ -64,9 +64,7 @@ class Backend(EagerCell):
         if name != "landings":  # Only graphs with sparse lookups need them.
             return super().__getattr__(name)
         arrays = (  # Each graph asks for them, so they must take no memory until they are used.
-            memory.zeros(each.size, precision_of(memory.DTYPE_NAMES[each.dtype])).reshape(
-                each.shape
-            )
+            memory.zeros(each.shape, precision_of(memory.DTYPE_NAMES[each.dtype]))
             for each in self.checker.weights
         )
         return self.__dict__.setdefault(name, tuple(map(memory.buffer, arrays)))

@@ -13,6 +13,7 @@ import numpy as np
 from ms_optim import devices
 from ms_optim._mindspore import require_supported_numpy
 from ms_optim.language import host
+from ms_optim.language.nodes import Shape
 
 DTYPES = {
     "float32": ms.float32,
@@ -43,16 +44,15 @@ def numpy_dtype(dtype: str) -> np.dtype:
     return np.dtype(dtype)
 
 
-def zeros(count: int, dtype: str) -> np.ndarray:
+def zeros(shape: int | Shape, dtype: str) -> np.ndarray:
     """Aligned to a cache line. Pages that nothing writes to cost no memory."""
     kind = numpy_dtype(held_as(dtype))
-    if count * kind.itemsize >= _FEW_PAGES:  # malloc touches all but the largest, to clear them.
-        return np.ndarray(
-            count, kind, mmap.mmap(-1, count * kind.itemsize, access=mmap.ACCESS_COPY)
-        )
-    raw = np.zeros(count * kind.itemsize + _CACHE_LINE, np.uint8)
+    size = int(np.prod(shape)) * kind.itemsize
+    if size >= _FEW_PAGES:  # malloc touches all but the largest, to clear them.
+        return np.ndarray(shape, kind, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+    raw = np.zeros(size + _CACHE_LINE, np.uint8)
     skip = -raw.ctypes.data % _CACHE_LINE
-    return raw[skip : skip + count * kind.itemsize].view(kind)
+    return raw[skip : skip + size].view(kind).reshape(shape)
 
 
 def share(parameter: ms.Parameter, array: np.ndarray) -> None:

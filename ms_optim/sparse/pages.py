@@ -36,7 +36,7 @@ def zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     kind = memory.numpy_dtype(memory.held_as(dtype))
     size = math.prod(shape) * kind.itemsize
     if size < 2 * _HUGE_PAGE:
-        return memory.zeros(math.prod(shape), dtype).reshape(shape)
+        return memory.zeros(shape, dtype)
     return np.ndarray(shape, kind, _mapped(-1, size, mmap.ACCESS_COPY))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import mindspore as ms
@@ -41,7 +40,7 @@ class Window(SpecialParameter):
         if entry.is_aliased:
             array = entry.read()
         else:  # Untouched zeros cost no memory.
-            array = memory.zeros(math.prod(entry.shape), entry.dtype).reshape(entry.shape)
+            array = memory.zeros(entry.shape, entry.dtype)
         window = memory.parameter_over(array, entry.key)
         if isinstance(entry, Derived):
             window.__class__ = _DerivedWindow

@@ -194,8 +194,7 @@ def _apart_from(weights: Sequence[ms.Tensor], gradients: Checked) -> Checked:
 
 
 def _zeros_like(weight: ms.Parameter) -> ms.Tensor:
-    zeros = memory.zeros(weight.size, memory.DTYPE_NAMES[weight.dtype])
-    return ms.Tensor.from_numpy(zeros.reshape(weight.shape))
+    return ms.Tensor.from_numpy(memory.zeros(weight.shape, memory.DTYPE_NAMES[weight.dtype]))
 
 
 def _plain(gradient: ms.Tensor) -> ms.Tensor:

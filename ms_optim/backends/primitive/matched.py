@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 
@@ -41,8 +40,7 @@ class StockCall:
     def zeros(self, shape: Shape) -> ms.Parameter:
         """The op only reads them, so tensors of one shape share them."""
         if shape not in self._zeros:
-            array = memory.zeros(math.prod(shape), "float32").reshape(shape)
-            self._zeros[shape] = memory.buffer(array)
+            self._zeros[shape] = memory.buffer(memory.zeros(shape, "float32"))
         return self._zeros[shape]
 
 
