@@ -44,11 +44,12 @@ class OwnGraph(EagerCell):
         super().__init__(body=body)
         self.enable_tuple_broaden = True
 
-    def construct(self, first: object, second: object) -> object:
-        return self.body(first, second)
+    def construct(self, present: object, *gradients: object) -> object:
+        return self.body(gradients, present)
 
-    def __call__(self, *args: object) -> object:
-        return self.compile_and_run(*args)
+    def __call__(self, gradients: Sequence[object], present: object) -> object:
+        # One by one: a run goes through a whole tuple for each item that it takes from it.
+        return self.compile_and_run(present, *gradients)
 
 
 class Source:
