@@ -149,7 +149,7 @@ def _fill(entries: Sequence[Stored], earlier: Built | None) -> None:
     known = {entry.key: entry for entry in earlier.stored} if earlier else {}
     for entry in entries:
         if entry.key in known:
-            entry.write_own(known[entry.key].read_own())
+            entry.take_over(known[entry.key])
             continue
         first = 0 if isinstance(entry.codec, Split) else entry.initial()
         if earlier and MISSED in entry.places:

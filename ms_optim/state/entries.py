@@ -130,6 +130,15 @@ class Stored:
         for slot, values in zip(self.codec.slots, coding.encoded(self.codec, flat)):
             self.places[slot].write(values)
 
+    def take_over(self, earlier: Stored) -> None:
+        """Into new buffers. Where it can, it makes no float32 copy and leaves zeros untouched."""
+        if earlier.codec != self.codec:
+            return self.write_own(earlier.read_own())
+        for slot in self.codec.slots:
+            values = earlier.places[slot].read()
+            if values.view(np.uint8).any():
+                self.places[slot].write(values)
+
 
 @dataclass(frozen=True, eq=False)
 class Derived:

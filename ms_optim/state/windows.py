@@ -37,10 +37,8 @@ class Window(SpecialParameter):
 
     @staticmethod
     def onto(entry: Stored | Derived, counts: Counts | None = None) -> Window:
-        if entry.is_aliased:
-            array = entry.read()
-        else:  # Untouched zeros cost no memory.
-            array = memory.zeros(entry.shape, entry.dtype)
+        # Untouched zeros cost no memory.
+        array = entry.read() if entry.is_aliased else memory.zeros(entry.shape, entry.dtype)
         window = memory.parameter_over(array, entry.key)
         if isinstance(entry, Derived):
             window.__class__ = _DerivedWindow
