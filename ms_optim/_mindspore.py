@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import importlib
@@ -51,6 +52,8 @@ wait_for_queued_ops: Callable[[], None] = private(
 )
 _JITTED: set[str] = private(_API, "ms_compile_cache", set())
 _EXECUTORS = [private(_NATIVE, f"{n}Executor_.get_instance", None) for n in ("Graph", "Jit")]
+# MindSpore drops its executors at exit. One that is made anew after that aborts the process.
+atexit.register(_EXECUTORS.clear)
 _is_recording: Callable[[], bool] = private(_API, "_pynative_executor.grad_flag", bool)
 # The public accessors are Python wrappers, which double the cost of a step on small tensors.
 address_of: Callable[[ms.Tensor], int] = private(

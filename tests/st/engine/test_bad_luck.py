@@ -4,6 +4,8 @@ import gc
 import pathlib
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -168,3 +170,20 @@ def test_a_dropped_optimizer_frees_its_memory(name, mode, backend, monkeypatch):
     for _ in range(3):  # Freeing a graph frees the Cells that it held.
         gc.collect()
     assert dropped() is None and all(each() is None for each in arrays)
+
+
+DROPS_ONE = """
+import gc, sys, mindspore as ms, ms_optim
+ms.set_device(sys.argv[1])
+gc.disable()  # So the dropped optimizer lasts until Python's last collection.
+for _ in range(2):
+    weight = ms.Parameter(ms.ops.ones((8, 8)), "w")
+    ms_optim.Muon([weight])([ms.ops.ones((8, 8))])
+"""
+
+
+@pytest.mark.long
+def test_a_program_that_dropped_a_matrix_optimizer_ends_well():
+    command = [sys.executable, "-c", DROPS_ONE, support.DEVICE]
+    done = subprocess.run(command, cwd=support.ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
