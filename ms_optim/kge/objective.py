@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass
 
 import mindspore as ms
+import numpy as np
 from mindspore import Tensor, nn, ops
 
 from ms_optim.kge.scores import Model, moduli, row_sums
@@ -58,6 +59,12 @@ class LossSpec:
         return float(self.regularization_coef * self.regularization_norm)
 
 
+@ms.constexpr
+def _off_diagonal(rows: int, columns: int) -> Tensor:
+    """Not by `ops.eye`, which in a graph on GPU can give other numbers."""
+    return Tensor(1 - np.eye(rows, columns, dtype=np.float32))
+
+
 class BatchScores(nn.Cell):
     """Gives (positives,) and (chunks, positives per chunk, negatives per chunk)."""
 
@@ -86,7 +93,7 @@ class BatchScores(nn.Cell):
         if not self.by_degree:
             return positive, self.model.against(chunked, negatives, rows)
         candidates = ops.concat((true.reshape(negatives.shape[0], -1, true.shape[1]), negatives), 1)
-        others = 1.0 - ops.eye(chunked.shape[1], candidates.shape[1], ms.float32)
+        others = _off_diagonal(chunked.shape[1], candidates.shape[1])
         return positive, self.model.against(chunked, candidates, rows) * others
 
 
