@@ -125,6 +125,11 @@ def run_torch(build, steps, shapes=SHAPES):
     return [weight.detach().numpy() for weight in weights], optimizer
 
 
+def with_adams_op(tolerance, backend):
+    """MindSpore's Adam op on GPU rounds 0.999 to float32 first, so 1 - beta2 is off by 1.3e-5."""
+    return 2e-5 if (DEVICE, backend) == ("GPU", "primitive") else tolerance
+
+
 def assert_close(actual, expected, tolerance=1e-5):
     assert len(actual) == len(expected)
     for ours, theirs in zip(actual, expected):

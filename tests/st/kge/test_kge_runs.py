@@ -115,7 +115,8 @@ def test_a_kill_at_any_moment_of_a_checkpoint_leaves_the_old_one_or_the_new():
     steps = []
     for remains in moments_of(lambda: train(f"--resume {FIRST} --max_step 2"), CHECKPOINT):
         found = checkpoint.read(remains)
-        assert found.arrays()["relation.step"] == found.step
+        shared = found.arrays()["relation.step"]  # On a GPU the worker keeps the rows, and counts.
+        assert found.positions[0].private_updates.get("relation", shared) == found.step
         steps.append(found.step)
     assert steps == sorted(steps) and set(steps) == {1, 2}
 

@@ -76,7 +76,8 @@ def assert_at(optimizer, expected):
     actual = {"params": optimizer.parameters, "m": optimizer.moments1, "v": optimizer.moments2}
     for key in actual.keys() & expected.keys():
         for ours, theirs in zip(support.values(actual[key]), expected[key].values()):
-            np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-9 if key == "v" else 1e-7)
+            rtol = support.with_adams_op(1e-5, optimizer.backend) if key == "v" else 1e-5
+            np.testing.assert_allclose(ours, theirs, rtol, atol=1e-9 if key == "v" else 1e-7)
 
 
 @pytest.mark.parametrize("case", LAMB["cases"], ids=lambda c: c["optimizer"])

@@ -43,7 +43,7 @@ def test_it_is_torchs_average_and_leaves_training_alone(mode, backend):
     support.assert_close(averages(optimizer), [each.numpy() for each in theirs], 1e-6)
     support.assert_same(support.values(optimizer.parameters), weights[-1])
     plain = ms_optim.AdamW(support.parameters(), 0.1, backend=backend)
-    support.assert_close(weights[-1], support.run(plain, 20), 1e-6)
+    support.assert_close(weights[-1], support.run(plain, 20), support.with_adams_op(1e-6, backend))
 
 
 @support.paths(("graph", "fused"), ("pynative", "primitive"))
