@@ -85,6 +85,8 @@ layers(x).asnumpy()
 optimizer = ms_optim.SGD(layers.trainable_params(), 1e-3)
 steps = [ms_optim.TrainStep(layers, optimizer, ms.nn.MSELoss(), release_gradients=each)
          for each in (True, False)]
+if sys.argv[1] == "GPU":  # There the first step brings the state to the device.
+    steps[0](x, x).asnumpy()
 before = footprint.reset_peak()
 for step in steps:
     step(x, x).asnumpy()
