@@ -57,6 +57,11 @@ def _as_vector(values: PerParameter, count: int) -> ms.Tensor:
 
 
 class Hooks(nn.Optimizer):
+    # A graph that calls `nn.Optimizer.method(self)` takes the Parameters in it for constants.
+    _stock_get_weight_decay = nn.Optimizer.get_weight_decay
+    _stock_decay_weight = nn.Optimizer.decay_weight
+    _stock_scale_grad = nn.Optimizer.scale_grad
+
     def get_lr(self) -> PerParameter:
         """The rate of the next update or, if groups have their own, one for each parameter."""
         if not self.dynamic_lr and (self._as_stock or not self.is_group_lr):
@@ -67,7 +72,7 @@ class Hooks(nn.Optimizer):
     def get_weight_decay(self) -> PerParameter:
         """The decay of the next update or, with groups, one for each parameter."""
         if self._decay_is_scaled:
-            return nn.Optimizer.get_weight_decay(self)
+            return self._stock_get_weight_decay()
         decays = self._decays_at(self.global_step)
         return decays if self.is_group else decays[0]
 
@@ -96,8 +101,8 @@ class Hooks(nn.Optimizer):
     def decay_weight(self, gradients: Gradients) -> Gradients:
         """Gradients that still have the loss scale, with the weight decay added."""
         if self._decay_is_scaled or not self.need_scale:
-            return nn.Optimizer.decay_weight(self, gradients)
-        decayed = nn.Optimizer.decay_weight(self, nn.Optimizer.scale_grad(self, gradients))
+            return self._stock_decay_weight(gradients)
+        decayed = self._stock_decay_weight(self._stock_scale_grad(gradients))
         return self.map_(ops.partial(_times, self.loss_scale), decayed)
 
     def gradients_centralization(self, gradients: Gradients) -> Gradients:
