@@ -121,15 +121,19 @@ _STOCK_OPS = (
         ("lr", "momentum"),
         ops.ApplyMomentum,
         "p m lr g momentum",
+        devices=(CPU, ASCEND),  # A graph on GPU joins those of two optimizers, in a cycle.
     ),
-    # ApplyMomentum ignores `use_nesterov` on CPU, and on GPU where a graph joins several.
-    StockOp(
-        partial(_momentum, nesterov=True),
-        ("m",),
-        ("lr", "momentum"),
-        partial(ops.SGD, nesterov=True),
-        "p g lr m above_zero zeros",
-        derived=lambda s: {"above_zero": F.maximum(s.momentum, _NEGLIGIBLE)},
+    # ApplyMomentum also ignores `use_nesterov`.
+    *(
+        StockOp(
+            partial(_momentum, nesterov=nesterov),
+            ("m",),
+            ("lr", "momentum"),
+            partial(ops.SGD, nesterov=nesterov),
+            "p g lr m above_zero zeros",
+            derived=lambda s: {"above_zero": F.maximum(s.momentum, _NEGLIGIBLE)},
+        )
+        for nesterov in (False, True)
     ),
     *(
         StockOp(

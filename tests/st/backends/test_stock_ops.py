@@ -14,11 +14,12 @@ from tests import support
 SHAPES = ((130, 128), (9,), (16385,))
 FALLING = ms_optim.schedules.piecewise([2, 4], [1e-2, 0.0, 1e-3])
 ADAM = {"CPU": "Adam", "GPU": "AdamWeightDecay"}
+MOMENTUM = {"CPU": "ApplyMomentum", "GPU": "SGD"}
 # An optimizer, its settings, and the op: by device, where that differs.
 CASES = {
     "sgd": ("SGD", {}, "SGD"),
     "sgd_with_all": ("SGD", dict(momentum=0.9, nesterov=True, weight_decay=0.1), "SGD"),
-    "momentum": ("Momentum", dict(momentum=0.9, weight_decay=0.1), "ApplyMomentum"),
+    "momentum": ("Momentum", dict(momentum=0.9, weight_decay=0.1), MOMENTUM),
     "nesterov": ("Momentum", dict(momentum=0.9, use_nesterov=True, loss_scale=8), "SGD"),
     "adam": ("Adam", dict(weight_decay=0.1, clip_value=1.0), ADAM),
     "adamw": ("AdamW", dict(weight_decay=0.1), ADAM),

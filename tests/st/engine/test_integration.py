@@ -44,7 +44,8 @@ def test_one_process_switches_modes(kind, backend):
         ms.set_context(mode=mode)
         support.run(optimizer, 1, first=2 * number)
         optimizer([tensor(array) for array in support.gradient_arrays(2 * number + 1)])
-    assert_same(values(optimizer.parameters), support.run(kind(support.parameters()), 8))
+    unswitched = kind(support.parameters(), backend=backend)
+    assert_same(values(optimizer.parameters), support.run(unswitched, 8))
 
 
 class Ordered(nn.Cell):
