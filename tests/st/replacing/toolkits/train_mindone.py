@@ -18,6 +18,8 @@ CASES = {
 
 
 def train(folder, earlier, name, accumulate=1, clip_grad=False):
+    if ms.get_context("device_target") == "GPU":
+        accumulate = 1  # Or mindone logs the rate of step -1, where the stock Gather aborts.
     network = common.Network().set_train()
     with_loss = nn.WithLossCell(network, nn.CrossEntropyLoss())
     rates = [0.05 - 0.005 * step for step in range(2 * common.STEPS)]
