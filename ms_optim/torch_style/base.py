@@ -85,17 +85,19 @@ class TorchStyle(Optimizer):
         return ours
 
     def _as_our_group(self, group: object) -> object:
-        if isinstance(group, Mapping) and "order_params" in group:
+        if not isinstance(group, Mapping):
+            return group  # Reading it says what is wrong.
+        if "order_params" in group:
             raise UnknownKeyError(
                 "torch's groups have no 'order_params', which group_no_decay and its like add; "
                 "write the groups as for torch, or use a main class such as ms_optim.AdamW"
             )
-        if isinstance(group, Mapping) and isinstance(group.get("rule"), type):
+        if isinstance(group.get("rule"), type):
             raise UnknownKeyError(
                 "torch's groups have no 'rule'; use a main class such as ms_optim.AdamW"
             )
-        if not isinstance(group, Mapping) or "params" not in group:
-            return group  # Reading it says what is wrong.
+        if "params" not in group:
+            return group
         params = group["params"]
         listed = [params] if isinstance(params, ms.Parameter) else as_list("params", params)
         return {"params": listed, **self._translated(group)}
