@@ -47,7 +47,7 @@ def numpy_dtype(dtype: str) -> np.dtype:
 def zeros(shape: int | Shape, dtype: str) -> np.ndarray:
     """Aligned to a cache line. Pages that nothing writes to cost no memory."""
     kind = numpy_dtype(held_as(dtype))
-    size = int(np.prod(shape)) * kind.itemsize
+    size = int(np.prod(shape, dtype=np.int64)) * kind.itemsize
     if size >= _FEW_PAGES:  # malloc touches all but the largest, to clear them.
         return np.ndarray(shape, kind, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
     raw = np.zeros(size + _CACHE_LINE, np.uint8)
