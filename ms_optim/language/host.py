@@ -23,7 +23,7 @@ def values_of_codes(dtype: str) -> np.ndarray:
     """What each byte stands for, in the order of the unsigned ones."""
     doublings, steps = np.divmod(np.arange(np.iinfo(dtype).max + 1), CODES_PER_DOUBLING)
     sizes = OFFSETS[dtype] * (2.0**doublings * (1 + steps / CODES_PER_DOUBLING) - 1)
-    return np.concatenate([sizes, 0 - sizes], dtype=np.float32)[:256]
+    return np.concatenate([sizes, 0 - sizes], dtype=np.float32)[:256]  # No -0, as in a kernel.
 
 
 def _packed(dtype: str, x: np.ndarray, uniform: Numbers) -> np.ndarray:
