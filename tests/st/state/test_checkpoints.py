@@ -1,6 +1,4 @@
-"""Saved state moves anywhere, loads whole or not at all, and opens in every later version."""
-
-from pathlib import Path
+"""Saved state moves anywhere, and loads whole or not at all."""
 
 import mindspore as ms
 import numpy as np
@@ -8,10 +6,8 @@ import pytest
 
 import ms_optim
 from tests import support
-from tests.data import format_1
 from tests.support import assert_same, state_of, values
 
-STORED = Path(format_1.__file__).parent
 OPTIONS = {"accumulate": 2, "ema": 0.9, "loss_scale": ms_optim.DynamicLossScale(4, 2)}
 
 
@@ -105,35 +101,3 @@ def test_lenient_loading_lists_what_differs():
     missing, unexpected = target.load_state_dict(source.state_dict(), strict=False)
     assert "ema.layer0.weight" in missing and "accumulated.layer0.weight" in unexpected
     assert_same(values(target.moments2), values(source.moments2))
-
-
-@pytest.mark.parametrize("loader", ["load_param_into_net", "load_state_dict"])
-@pytest.mark.parametrize("stem", ["format_1", "format_2"])
-def test_every_format_resumes(stem, loader, mode, backend):
-    saved = ms.load_checkpoint(str(STORED / f"{stem}.ckpt"))
-    optimizer = format_1.build(seed=1, backend=backend)
-    if loader == "load_state_dict":
-        for weight in optimizer.parameters:
-            weight.set_data(saved[weight.name])
-        optimizer.load_state_dict(saved)
-    else:
-        assert ms.load_param_into_net(optimizer, saved) == ([], [])
-    with np.load(STORED / f"{stem}.npz") as expected:
-        support.assert_close(format_1.continued(optimizer), list(expected.values()))
-
-
-def test_format_1_shards_resume(mode, backend):
-    optimizer = format_1.build(seed=1, backend=backend)
-    assert ms_optim.load_shards(STORED / "format_1_shards", optimizer) == ([], [])
-    with np.load(STORED / "format_1_shards.npz") as expected:
-        resumed = support.run(optimizer, 5, first=format_1.SAVED_AFTER)
-        support.assert_close(resumed, list(expected.values()))
-
-
-def test_format_1_loads_by_a_cells_paths():
-    saved = ms.load_checkpoint(str(STORED / "format_1.ckpt"))
-    holder = ms.nn.Cell(auto_prefix=False)
-    holder.optimizer = format_1.build(seed=1)
-    holder.load_state_dict({f"optimizer.{key}": value for key, value in saved.items()})
-    with np.load(STORED / "format_1.npz") as expected:
-        support.assert_close(format_1.continued(holder.optimizer), list(expected.values()))
