@@ -6,6 +6,21 @@ exclude_docs: |
   *.py
   __pycache__/
 hooks: [docs/tools/hook.py]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/tools/extension.py]
+            docstring_options: { warn_missing_types: false, returns_named_value: false, returns_multiple_items: false }
+            separate_signature: true
+            show_bases: false
+            show_labels: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+            line_length: 80
 extra_css: [site.css]
 theme:
   name: material
@@ -48,4 +63,5 @@ nav:
   - About:
       - performance.md
       - architecture.md
+      - changelog.md
       - contributing.md

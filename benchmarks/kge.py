@@ -23,12 +23,12 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from ms_optim.backends.fused.library import thread_count
-from ms_optim.kge.jobs import Runtime
-from ms_optim.kge.objective import LossSpec
-from ms_optim.kge.placement import initial_tables
-from ms_optim.kge.sampling import BatchShape, batches
-from ms_optim.kge.scores import ModelSpec
-from ms_optim.kge.trainer import Recipe, Share, Trainer
+from ms_optim.kge.data.sampling import BatchShape, batches
+from ms_optim.kge.models.objective import LossSpec
+from ms_optim.kge.models.scores import ModelSpec
+from ms_optim.kge.training.jobs import Runtime
+from ms_optim.kge.training.placement import initial_tables
+from ms_optim.kge.training.trainer import Recipe, Share, Trainer
 
 ENTITIES, RELATIONS, TRIPLES = 14_951, 1_345, 483_142  # FB15k's counts; the triples are random.
 LEARNING_RATE, PENALTY = 0.1, 2e-6

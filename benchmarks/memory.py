@@ -14,7 +14,8 @@ from mindspore import nn
 
 import ms_optim
 from ms_optim.backends import memory
-from ms_optim.bench import footprint, workloads
+from ms_optim.bench import workloads
+from ms_optim.bench.measure import peak, reset_peak
 
 SMALLEST = {"state_dtype": "int8", "master_bits": 24, "compact_checkpoints": True}
 
@@ -49,16 +50,16 @@ def measure(shapes, release):
     """The peak, with the weights, and the size of the optimizer's checkpoint."""
     network = Network(shapes)
     count = sum(each.size for each in network.weights)
-    before = footprint.reset_peak() - sum(each.nbytes for each in network.weights)
+    before = reset_peak() - sum(each.nbytes for each in network.weights)
     optimizer = ms_optim.AdamW(network.weights, **SMALLEST)
     step = ms_optim.TrainStep(network, optimizer, release_gradients=release)
     for _ in range(3):
         step(ms.Tensor(0.0)).asnumpy()
-    peak = footprint.peak() - before
+    most = peak() - before
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "optimizer.ckpt")
         ms.save_checkpoint(optimizer.state_dict(), str(path))
-        return peak / count, path.stat().st_size / count
+        return most / count, path.stat().st_size / count
 
 
 def main():

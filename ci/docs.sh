@@ -3,4 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 . ci/python.sh docs
-NO_MKDOCS_2_WARNING=1 "$PYTHON" -m mkdocs "${@:-build}"
+# mkdocstrings wraps long signatures with ruff, which it looks for on the PATH.
+PATH=$(dirname "$PYTHON"):$PATH NO_MKDOCS_2_WARNING=1 "$PYTHON" -m mkdocs "${@:-build}"

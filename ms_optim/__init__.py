@@ -2,21 +2,17 @@
 
 from ms_optim import arguments, config, language, schedules, sparse, torch_style
 from ms_optim.backends.fused.compilers import FusedUnavailableError
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.config.registry import create, names
-from ms_optim.engine.batch_norm import update_bn
-from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.sharding.shards import load_shards, save_shards
-from ms_optim.engine.train_step import TrainStep
 from ms_optim.language.rule import State
 from ms_optim.language.symbols import TraceError
 from ms_optim.optimizers.adafactor import AdaFactor
 from ms_optim.optimizers.adagrad import FTRL, Adadelta, Adagrad, ProximalAdagrad
-from ms_optim.optimizers.adam import Adam, AdamW, AdamWeightDecay
+from ms_optim.optimizers.adam import Adam, AdamW, AdamWeightDecay, LazyAdam
 from ms_optim.optimizers.adam_family import AdaMax, NAdam, RAdam
 from ms_optim.optimizers.custom import from_rule
 from ms_optim.optimizers.grouping import group_by_depth, group_by_name, group_no_decay
 from ms_optim.optimizers.layerwise import LARS, Lamb
-from ms_optim.optimizers.lazy_adam import LazyAdam
 from ms_optim.optimizers.lbfgs import LBFGS
 from ms_optim.optimizers.modern import ADOPT, AdaBelief, Adan, AdEMAMix
 from ms_optim.optimizers.muon import Muon
@@ -29,8 +25,11 @@ from ms_optim.optimizers.sign import Lion, Rprop
 from ms_optim.optimizers.soap import SOAP
 from ms_optim.replacing.names import install, uninstall
 from ms_optim.settings.loss_scale import DynamicLossScale
+from ms_optim.training.batch_norm import update_bn
+from ms_optim.training.shards import load_shards, save_shards
+from ms_optim.training.train_step import TrainStep
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ADOPT",

@@ -6,13 +6,10 @@ import atexit
 import contextlib
 import ctypes
 import importlib
-import inspect
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from operator import attrgetter, methodcaller
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import mindspore as ms
@@ -54,7 +51,7 @@ _JITTED: set[str] = private(_API, "ms_compile_cache", set())
 _EXECUTORS = [private(_NATIVE, f"{n}Executor_.get_instance", None) for n in ("Graph", "Jit")]
 # MindSpore drops its executors at exit. One that is made anew after that aborts the process.
 atexit.register(_EXECUTORS.clear)
-_is_recording: Callable[[], bool] = private(_API, "_pynative_executor.grad_flag", bool)
+is_recording_gradients: Callable[[], bool] = private(_API, "_pynative_executor.grad_flag", bool)
 # The public accessors are Python wrappers, which double the cost of a step on small tensors.
 address_of: Callable[[ms.Tensor], int] = private(
     _NATIVE, "TensorPy._data_ptr", methodcaller("data_ptr")
@@ -151,54 +148,6 @@ def forget_jitted(cell: ms.nn.Cell) -> None:
 def set_user_parameters(cell: ms.nn.Cell, names: list[str]) -> None:
     """`boost` renames an optimizer's Parameters, apart from these."""
     getattr(cell, "_user_parameters", [])[:] = names
-
-
-def _running(function: str) -> FrameType | None:
-    """The frame of MindSpore's function of this name, if it is among our callers."""
-    frame = inspect.currentframe()
-    while frame and not (
-        frame.f_code.co_name == function
-        and frame.f_globals.get("__name__", "").startswith("mindspore.")
-    ):
-        frame = frame.f_back
-    return frame
-
-
-def may_be_differentiated() -> bool:
-    """Whether the caller runs under `grad`, or a graph is being compiled from it."""
-    return _is_recording() or _running("compile") is not None
-
-
-def is_exporting() -> bool:
-    """Whether `mindspore.export` is among our callers."""
-    return _running("export") is not None
-
-
-def export_wants_parameters() -> bool:
-    """Whether `mindspore.export` has its graph, and is looking up the Parameters in it."""
-    return _running("parameters_dict") is not None and is_exporting()
-
-
-@dataclass
-class Load:
-    """A call of `load_param_into_net`."""
-
-    net: ms.nn.Cell
-    saved: Mapping[str, object]
-    is_strict: bool
-    notes: dict[object, ms.nn.Cell] = field(default_factory=dict)  # Ours, for as long as it runs.
-
-
-def load_in_progress() -> Load | None:
-    """`load_param_into_net` shows a Cell one tensor at a time, but its frame has them all.
-
-    With None, state still arrives through each Parameter's `set_data`.
-    """
-    frame = _running("load_param_into_net")
-    own = frame.f_locals if frame else {}
-    if not {"net", "parameter_dict", "strict_load"} <= own.keys():
-        return None
-    return own.setdefault("ms_optim", Load(own["net"], own["parameter_dict"], own["strict_load"]))
 
 
 def set_lars_of_boost(lars: type) -> None:

@@ -24,23 +24,33 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    unwanted = [name for name in ("slow", "full") if not config.getoption(name)]
-    kept = [item for item in items if not any(map(item.get_closest_marker, unwanted))]
-    if not config.getoption("full"):
-        kept = list(selection.thin(selection.spread(kept)))
-    kept = set(selection.sample(kept) if config.getoption("sample") else kept)
+    kept = [
+        each for each in items if config.getoption("slow") or not each.get_closest_marker("slow")
+    ]
+    if config.getoption("sample"):
+        kept = selection.sample(kept)
+    elif not config.getoption("full"):
+        system = {each for each in kept if each.nodeid.startswith("tests/st/")}
+        chosen = selection.default(
+            (each for each in kept if each in system), selection.current_share()
+        )
+        kept = [*chosen, *(each for each in kept if each not in system)]
+    kept = set(kept)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    try:
-        return (yield)
-    except TypeError as error:
-        if "no bfloat16 kernels on GPU" in str(error):  # For weights, on the primitive backend.
-            pytest.skip(str(error))
-        raise
+def pytest_terminal_summary(terminalreporter, config):
+    if not (config.getoption("full") or config.getoption("sample")):
+        share = selection.current_share()
+        terminalreporter.write_line(f"To run these cases again, set MS_OPTIM_TEST_SHARE={share}")
+
+
+def pytest_runtest_setup(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    is_bfloat16 = item.get_closest_marker("bfloat16") or given.get("dtype") == ms.bfloat16
+    if is_bfloat16 and (DEVICE, given.get("backend")) == ("GPU", "primitive"):
+        pytest.skip("MindSpore has no bfloat16 kernels on GPU")
 
 
 @pytest.fixture(autouse=True)

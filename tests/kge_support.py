@@ -74,7 +74,7 @@ def contents(folder):
 
 
 def load(root, files, notes=None, **options):
-    from ms_optim.kge.graph import load_graph  # The script runs without MindSpore.
+    from ms_optim.kge.data.graph import load_graph  # The script runs without MindSpore.
 
     write(root if "data_files" in options else root / "toy", files)
     return load_graph(root, "toy", ([] if notes is None else notes).append, **options)
@@ -133,7 +133,7 @@ def plain_score(spec, h, r, t, projection=None):
 
 def small_spec(name, reciprocal=False):
     """TransR's matrices are not square, so that a transposed one cannot pass."""
-    from ms_optim.kge.scores import ModelSpec  # The script runs without MindSpore.
+    from ms_optim.kge.models.scores import ModelSpec  # The script runs without MindSpore.
 
     return ModelSpec(name, 6, 3.0, name in ("RotatE", "TransR"), reciprocal=reciprocal)
 

@@ -1,6 +1,7 @@
 """The public classes and functions, as the reference and its tests list them."""
 
 import inspect
+import re
 from dataclasses import dataclass
 
 from mindspore import nn
@@ -62,3 +63,17 @@ def _entries():
 
 
 ENTRIES = _entries()
+_PATHS = {
+    spelling: entry.path
+    for entry in ENTRIES
+    for spelling in (entry.path, entry.path.removeprefix("ms_optim."))
+}
+# Code blocks, headings and links are matched first, so that names within them stay as they are.
+_NAME = re.compile(
+    r"^```(?s:.*?)^```|^#.*|\[[^\]\n]*\]\(|`([\w.]+)(?:\(\))?`|`[^`]*`", re.MULTILINE
+)
+
+
+def with_links(markdown):
+    """Link each public name in backticks to the reference."""
+    return _NAME.sub(lambda m: f"[{m[0]}][{_PATHS[m[1]]}]" if m[1] in _PATHS else m[0], markdown)

@@ -1,28 +1,53 @@
-"""What MkDocs calls: adds the generated pages, and links public names to the reference."""
+"""What MkDocs calls: adds the reference's pages, which mkdocstrings fills, and links to them."""
 
-import posixpath
-import re
+import inspect
+import json
 from pathlib import Path
 
 from mkdocs.structure.files import File
 
-from docs.tools import api, reference
+import ms_optim
+from docs.tools import api
+from ms_optim import kge
 
 _ROOT = Path(__file__).parents[2]
-_FROM_ROOT = {"index.md": "README.md", "contributing.md": "CONTRIBUTING.md"}
-_ADDRESSES = {
-    spelling: reference.address(entry)
-    for entry in api.ENTRIES
-    for spelling in (entry.path, entry.path.removeprefix("ms_optim."))
+_FROM_ROOT = {
+    "index.md": "README.md",
+    "contributing.md": "CONTRIBUTING.md",
+    "changelog.md": "CHANGELOG.md",
 }
-# Code blocks, headings and links are matched first, so that names within them stay as they are.
-_NAME = re.compile(
-    r"^```(?s:.*?)^```|^#.*|\[[^\]\n]*\]\(|`([\w.]+)(?:\(\))?`|`[^`]*`", re.MULTILINE
-)
+# Users meet these as a base class or as results.
+_NEVER_CALLED = (ms_optim.Optimizer, kge.Embeddings, kge.Pair, kge.Triple)
+
+
+def _page_of(entry):
+    """Each optimizer has a page of its own; the rest share their module's."""
+    is_alone = entry.is_optimizer or entry.value is ms_optim.Optimizer
+    return f"reference/{entry.name if is_alone else entry.module}.md"
+
+
+def _members(entry):
+    """Name the documented methods and properties, but not those that a public base class shows."""
+    # The torch-style classes all have the same methods, so one of each kind shows them.
+    repeats = "torch_style" in entry.module and entry.name not in ("AdamW", "LRScheduler")
+    if repeats or not inspect.isclass(entry.value):
+        return []
+    bases = (each.value for each in api.ENTRIES if each.value in entry.value.__mro__[1:])
+    shown = {base for each in bases for base in each.__mro__}
+    return sorted(
+        {
+            name
+            for owner in entry.value.__mro__
+            if owner.__module__.startswith("ms_optim") and owner not in shown
+            for name, member in vars(owner).items()
+            if (inspect.isfunction(member) or isinstance(member, property)) and member.__doc__
+            if not name.startswith("_") and name != "cells_and_names"  # Only MindSpore calls it.
+        }
+    )
 
 
 def on_config(config):
-    own = [reference.address(entry) for entry in api.ENTRIES if entry.is_optimizer]
+    own = [_page_of(entry) for entry in api.ENTRIES if entry.is_optimizer]
     modules = [
         {each.__name__.split(".")[-1]: f"reference/{each.__name__}.md"} for each in api.MODULES
     ]
@@ -31,22 +56,27 @@ def on_config(config):
 
 
 def on_files(files, config):
-    pages = reference.pages()
+    pages = {
+        f"reference/{each.__name__}.md": f"# {each.__name__}\n\n{each.__doc__}\n"
+        for each in api.MODULES
+    }
+    for entry in api.ENTRIES:
+        page = _page_of(entry)
+        options = {
+            "heading_level": 2 if page in pages else 1,
+            **dict.fromkeys(("members", "inherited_members"), _members(entry)),
+            "merge_init_into_class": entry.value not in _NEVER_CALLED,
+        }
+        pages[page] = (
+            f"{pages.get(page, '')}\n::: {entry.path}\n    options: {json.dumps(options)}\n"
+        )
     for page, name in _FROM_ROOT.items():
-        text = (_ROOT / name).read_text().replace("](docs/", "](")
-        pages[page] = text.replace("](CONTRIBUTING.md", "](contributing.md")
+        pages[page] = (_ROOT / name).read_text().replace("](docs/", "](")
     for path, content in pages.items():
         files.append(File.generated(config, path, content=content))
 
 
-def on_page_markdown(markdown, page, **_):
-    here = page.file.src_uri
-
-    def linked(found):
-        address = _ADDRESSES.get(found[1], here)
-        if address == here:
-            return found[0]
-        return f"[{found[0]}]({posixpath.relpath(address, posixpath.dirname(here) or '.')})"
-
-    markdown = _NAME.sub(linked, markdown.replace("](../CONTRIBUTING.md", "](contributing.md"))
-    return markdown + reference.index() if here == "catalogue.md" else markdown
+def on_page_markdown(markdown, **_):
+    for page, name in _FROM_ROOT.items():
+        markdown = markdown.replace(f"](../{name}", f"]({page}").replace(f"]({name}", f"]({page}")
+    return api.with_links(markdown)

@@ -21,6 +21,17 @@ _COMPARISONS = {ast.Eq: "=", ast.Lt: "&lt;", ast.Gt: "&gt;"}
 _FENCES = {"abs": "|", "norm": "\N{DOUBLE VERTICAL LINE}"}
 
 
+# An indented block after a blank line, which starts with an assignment.
+EQUATIONS = re.compile(r"(?<=\n\n)    \w+ = .*(?:\n    .*)*")
+
+
+def equations_in(docstring):
+    """Return a docstring's equations: lines of Python, each with the comment after it."""
+    found = EQUATIONS.search(docstring)
+    lines = found[0].splitlines() if found else []
+    return [(code.strip(), note) for code, _, note in (x.partition("  # ") for x in lines)]
+
+
 def table(equations):
     """A row for each `(assignment, note)`, aligned at the equals signs."""
     rows = []

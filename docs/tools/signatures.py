@@ -1,28 +1,15 @@
-"""The arguments of a class or function: their types, defaults and meanings."""
+"""The arguments of a class or function: their types and defaults, as they are at run time."""
 
 import inspect
 import re
 import types
 import typing
-from dataclasses import dataclass
 
 import ms_optim
-from docs.tools.docstring import parse
 from ms_optim.arguments import Params, Range, Scheduled
 from ms_optim.settings.options import Options
 
 EMPTY = inspect.Parameter.empty
-
-
-@dataclass(frozen=True)
-class Argument:
-    parameter: inspect.Parameter
-    meaning: str
-
-    @property
-    def kind(self):
-        annotation = self.parameter.annotation
-        return "" if annotation is EMPTY else type_text(annotation)
 
 
 def type_text(annotation):
@@ -61,18 +48,8 @@ def signature_of(value):
 
 def _options():
     hints = typing.get_type_hints(Options, include_extras=True)
-    order = list(parse(ms_optim.Optimizer).items("Args"))
-    for name in sorted(hints, key=order.index):
+    for name in hints:
         default = typing.get_args(hints[name])[-1]
         yield inspect.Parameter(
             name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hints[name]
         )
-
-
-def arguments_of(value):
-    """A class that inherits its constructor inherits what is said of its arguments."""
-    classes = value.__mro__ if inspect.isclass(value) else ()
-    owner = next((each for each in classes if "__init__" in vars(each)), value)
-    meanings = parse(owner).items("Args")
-    listed = signature_of(value).parameters.values()
-    return [Argument(each, meanings.get(each.name, "")) for each in listed]

@@ -3,33 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import mindspore as ms
 
-from ms_optim._mindspore import is_exporting
 from ms_optim.backends import memory
 from ms_optim.backends.generated import EagerCell, with_item
-from ms_optim.backends.gradients import Checked, GradientChecker, WhileCompiling
+from ms_optim.backends.gradients import Checked, GradientChecker, WhileCompiling, densified, land
 from ms_optim.backends.layout import Layout
-from ms_optim.backends.row_tensors import densified, land
 from ms_optim.compiler.codecs import precision_of
 from ms_optim.compiler.program import Program
-
-
-def _check(
-    checker: GradientChecker,
-    can_be_exported: bool,
-    shapes: Sequence[Sequence[int]],
-    dtypes: Sequence[object],
-) -> tuple[bool, ...]:
-    if not can_be_exported and is_exporting():
-        raise ValueError(
-            "a fused kernel exists only in the process that built it, so it cannot be exported; "
-            'build the optimizer with backend="primitive", and load this one\'s state_dict()'
-        )
-    return checker.check_signature(shapes, dtypes)
 
 
 class Backend(EagerCell):
@@ -40,6 +23,8 @@ class Backend(EagerCell):
     """
 
     name: str
+    layout: Layout
+    checker: GradientChecker
 
     needs_shapes = can_be_exported = False
     is_one_call = True  # From Python, so that no signal handler can run in its midst.
@@ -49,15 +34,15 @@ class Backend(EagerCell):
         super().__init__(
             layout=layout,
             checker=checker,
-            check=WhileCompiling(partial(_check, checker, self.can_be_exported)),
+            check=WhileCompiling(checker.check_signature),
             find_row_tensors=WhileCompiling(checker.find_row_tensors),
         )
 
     def run_eagerly(self, gradients: Checked) -> None:
         raise NotImplementedError
 
-    def retire(self) -> None:
-        """Make the graphs that hold this backend fail from now on."""
+    def refuse_graphs(self, reason: str | None) -> None:
+        """Make the graphs that hold this backend fail with `reason`, or with None run again."""
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 from mindspore import nn
 
 from ms_optim.backends.scratch import folder_of_this_process
+from ms_optim.support.files import write_atomically
 
 _VARIABLE = re.compile(r"\bv\d+\b")
 _INPUTS = ("gradients", "present")
@@ -111,9 +112,8 @@ class Source:
 def _file_holding(text: str) -> str:
     """MindSpore parses a function from its file, and logs errors if there is none."""
     path = folder_of_this_process() / f"step_{hashlib.sha256(text.encode()).hexdigest()[:16]}.py"
-    if not path.exists():  # By a rename, or a full disk would leave half a file for good.
-        path.with_suffix(".part").write_text(text)
-        path.with_suffix(".part").replace(path)
+    if not path.exists():
+        write_atomically(path, text.encode())
     # With no time, the entry outlasts the file, which a cleaner may remove before a graph compiles.
     linecache.cache[str(path)] = (len(text), None, text.splitlines(True), str(path))
     return str(path)

@@ -11,10 +11,40 @@ from mindspore import ops
 
 from ms_optim import devices
 from ms_optim.backends import memory
-from ms_optim.backends.row_tensors import RowTensor, dense_form
 from ms_optim.backends.transfer import own_memory
-from ms_optim.compiler.program import Program
+from ms_optim.compiler.program import UNTOUCHED, Program
 from ms_optim.devices import FLOAT_DTYPES, Device
+
+_UNTOUCHED = ms.Tensor(UNTOUCHED, ms.float32)  # A graph takes so small a number for 0.
+RowTensor = ms.RowTensor.__base__  # Autodiff gives the base class.
+
+
+# Autodiff settles a gradient's kind late, and only this kind of function can wait for that.
+densified, land = ops.MultitypeFuncGraph("densified"), ops.MultitypeFuncGraph("land")
+
+
+@land.register("Tensor", "Tensor")
+def _land(buffer: ms.Parameter, gradient: ms.Tensor) -> ms.Tensor:
+    return ops.assign(buffer, ops.cast(gradient, buffer.dtype))
+
+
+@densified.register("Tensor", "Tuple", "Bool")
+def _as_it_is(gradient: ms.Tensor, shape: tuple[int, ...], marks: bool) -> ms.Tensor:
+    return gradient
+
+
+@densified.register("RowTensor", "Tuple", "Bool")
+def dense_form(gradient: ms.RowTensor, shape: tuple[int, ...], marks: bool) -> ms.Tensor:
+    """Repeated rows are summed. Those that it lacks are zeros, or have the mark."""
+    ids = gradient.indices.reshape((-1,))
+    dtype = ms.float64 if gradient.values.dtype == ms.float64 else ms.float32
+    rows = ops.cast(gradient.values, dtype).reshape((-1,) + shape[1:])  # noqa: RUF005
+    sums = ops.unsorted_segment_sum(rows, ids, shape[0])
+    if not marks:
+        return sums
+    hits = ops.unsorted_segment_sum(ops.ones_like(rows), ids, shape[0])
+    return ops.select(hits > 0, sums, hits + _UNTOUCHED)
+
 
 _serial = itertools.count()
 
@@ -23,7 +53,7 @@ Checked = Sequence[ms.Tensor | None]
 
 
 class GradientError(ValueError, TypeError, RuntimeError):
-    """Gradients that do not fit. The stock classes raise a RuntimeError."""
+    """Gradients that do not fit. The stock classes raise one of these, by the fault and mode."""
 
 
 class GradientChecker:
@@ -77,17 +107,7 @@ class GradientChecker:
         return () if all(present) else present
 
     def _counted(self, gradients: object) -> Sequence[object]:
-        if not isinstance(gradients, (tuple, list)):
-            raise GradientError(
-                "gradients must be a tuple with one entry for each parameter, "
-                f"got {type(gradients).__name__}"
-            )
-        if len(gradients) != len(self.weights):
-            raise GradientError(
-                f"expected {len(self.weights)} gradients, one for each parameter, "
-                f"got {len(gradients)}"
-            )
-        return gradients
+        return counted(gradients, len(self.weights))
 
     def _check_weights(self, device: Device) -> None:
         for weight, shape, dtype in zip(self.weights, self._shapes, self._dtypes):
@@ -136,6 +156,20 @@ class GradientChecker:
         )
 
 
+def counted(gradients: object, count: int) -> Sequence[object]:
+    """Check that there is one gradient for each of `count` parameters."""
+    if not isinstance(gradients, (tuple, list)):
+        raise GradientError(
+            "gradients must be a tuple with one entry for each parameter, "
+            f"got {type(gradients).__name__}"
+        )
+    if len(gradients) != count:
+        raise GradientError(
+            f"expected {count} gradients, one for each parameter, got {len(gradients)}"
+        )
+    return gradients
+
+
 def _may_be_rows(dtype: object) -> bool:
     return str(dtype).startswith(("RowTensor", "Undetermined"))
 
@@ -170,7 +204,7 @@ def refuse_sliced_weights() -> None:
 
 
 class WhileCompiling(ops.PrimitiveWithInfer):
-    """Calls `function(shapes, dtypes)` of the gradients once per graph, and leaves its result."""
+    """Calls `function(shapes, dtypes)` of its argument once per graph, and leaves its result."""
 
     def __init__(self, function: Callable[..., object]) -> None:
         super().__init__("CheckGradients")

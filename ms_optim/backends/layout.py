@@ -14,10 +14,49 @@ import mindspore as ms
 import numpy as np
 
 from ms_optim import devices
+from ms_optim._mindspore import address_of
 from ms_optim.backends import memory, transfer
-from ms_optim.backends.region import Region
+from ms_optim.backends.fallback import fused_or_none
+from ms_optim.backends.fused.launcher import launcher
 from ms_optim.compiler.program import Member, Program
-from ms_optim.language.nodes import BLOCK, Level, Slot
+from ms_optim.language.nodes import BLOCK, Level, Shape, Slot
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    buffer: ms.Parameter
+    span: slice
+    dtype: str  # Of the values. Where ops lack bfloat16, the buffer holds its bits as int16.
+    stays_on_host: bool = False
+
+    @property
+    def bytes(self) -> int:
+        return (self.span.stop - self.span.start) * self.buffer.itemsize
+
+    def read(self) -> np.ndarray:
+        """The buffer's own memory on the host, a copy from a device."""
+        values = transfer.read(self.buffer, self.span)
+        return values.view(memory.numpy_dtype(memory.held_as(self.dtype)))
+
+    def write(self, values: np.ndarray) -> None:
+        held = memory.numpy_dtype(memory.DTYPE_NAMES[self.buffer.dtype])
+        is_bits = self.dtype in ("bfloat16", "int16")
+        transfer.write(self.buffer, values.view(held) if is_bits else values, self.span)
+
+    def on_device(self, shape: Shape) -> ms.Tensor | None:
+        """A tensor over its memory on a GPU, as a NumPy view is on the host.
+
+        None on other devices, and where the launcher cannot reach into MindSpore's tensors.
+        """
+        if not devices.current().is_cuda or 0 in shape or self.stays_on_host:
+            return None
+        loaded = fused_or_none("auto", launcher)
+        if loaded is None or not loaded.reads_tensors:
+            return None
+        transfer.to_device(self.buffer)
+        address = address_of(self.buffer) + self.span.start * self.buffer.itemsize
+        return loaded.tensor_at(address, shape, self.dtype)
+
 
 _ALIGNMENT = 16  # Elements: a cache line of float32.
 _STACK_LIMIT = 1 << 20  # Elements: bounds the size of each temporary of primitive ops.
@@ -140,17 +179,6 @@ class Layout:
     def buffers(self) -> list[ms.Parameter]:
         holders = (each for bucket in self.buckets for each in (bucket, *bucket.pieces))
         return [buffer for each in holders for buffer in each.buffers.values()]
-
-    def column(self, slot: Slot) -> np.ndarray:
-        """Every tensor's number, of a slot that all have."""
-        numbers = np.empty(len(self.places), memory.held_as(slot.dtype))
-        for bucket in self.buckets:
-            numbers[bucket.members] = transfer.read(bucket.buffers[slot])
-        return numbers
-
-    def set_column(self, slot: Slot, numbers: np.ndarray) -> None:
-        for bucket in self.buckets:
-            transfer.write(bucket.buffers[slot], numbers[bucket.members])
 
     def region(self, index: int, slot: Slot) -> Region:
         """One tensor's run within a slot's buffer."""

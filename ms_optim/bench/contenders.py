@@ -16,8 +16,8 @@ from ms_optim import devices
 from ms_optim._mindspore import wait_for_queued_ops
 from ms_optim.backends import memory
 from ms_optim.bench.timing import Contender, in_turns
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.config.registry import create
-from ms_optim.engine.optimizer import Optimizer
 
 MODES = {"pynative": ms.PYNATIVE_MODE, "graph": ms.GRAPH_MODE}
 RATE = 1e-3

@@ -17,10 +17,10 @@ from ms_optim.backends.fused.backend import PREFETCH_BYTES
 from ms_optim.backends.fused.c_text import native_text
 from ms_optim.bench.contenders import wait_for_mindspore
 from ms_optim.bench.timing import Contender
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.compiler.passes import arrange
 from ms_optim.compiler.program import GRADIENT
 from ms_optim.engine import readout
-from ms_optim.engine.optimizer import Optimizer
 from ms_optim.language import host
 from ms_optim.language.nodes import Level, Node, walk
 
@@ -69,14 +69,14 @@ class Stream:
 
 def streams_of(optimizer: Optimizer) -> list[Stream]:
     """What the next step must read and write of its largest tensor, each counted once."""
-    built, members = optimizer._built, optimizer._built.program.members
-    now, index = readout.now(built), max(range(len(members)), key=lambda each: members[each].size)
+    engine, members = optimizer._engine, optimizer._engine.program.members
+    now, index = readout.now(engine), max(range(len(members)), key=lambda each: members[each].size)
 
     def leaf(found: Node) -> float:
         if found.op == "setting":
-            return readout.current_setting(built, now, index, found.attr)
+            return readout.current_setting(engine, now, index, found.attr)
         if found.op == "load" and found.level is Level.TENSOR and not found.attr.temporary:
-            return built.backend.layout.region(index, found.attr).read()[0]
+            return engine.backend.layout.region(index, found.attr).read()[0]
         return float(now.get(found, 1.0))  # A gradient is present, and its sums are finite.
 
     def holds(condition: Node) -> bool:
@@ -87,7 +87,7 @@ def streams_of(optimizer: Optimizer) -> list[Stream]:
         ]
         return bool(host.evaluate(condition, {found: leaf(found) for found in leaves}))
 
-    works = arrange(built.program).kernels[members[index].kernel].values()
+    works = arrange(engine.program).kernels[members[index].kernel].values()
     read = {
         found.attr
         for work in works

@@ -3,23 +3,49 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import gc
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import mindspore as ms
 import numpy as np
 
+from ms_optim import devices
 from ms_optim.backends.memory import to_numpy
 from ms_optim.backends.scratch import folder_of_this_process
-from ms_optim.bench import contenders, footprint, limit, workloads
+from ms_optim.bench import contenders, limit, workloads
 from ms_optim.bench.contenders import gradients_of, in_mindspore, our_optimizer, parameters_of
 from ms_optim.bench.timing import Contender, Following, in_turns
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
+
+
+def reset_peak() -> int | None:
+    """Gives the bytes held now, or None where the peak cannot be reset."""
+    if not devices.current().is_host:
+        ms.runtime.reset_max_memory_allocated()
+        return peak()
+    gc.collect()
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # Or the step would reuse memory that is counted already.
+        Path("/proc/self/clear_refs").write_text("5")
+    except (OSError, AttributeError):
+        return None
+    return peak()
+
+
+def peak() -> int:
+    if not devices.current().is_host:
+        return ms.runtime.max_memory_allocated()
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
 
 PEERS = ("torch", "stock", "deepspeed")
 TOLERANCE = 1e-5
@@ -123,7 +149,7 @@ def measure(
         ratios = {name: turns.ratio(name, "ours") for name in ("limit", *PEERS) if name in entrants}
         entrants.clear()  # The replay needs their memory.
         error_of_weights = _replay_error(name, optimizer, start, slopes, options, ours.steps_taken)
-    state_bytes = sum(entry.bytes for entry in optimizer._built.stored)
+    state_bytes = sum(entry.bytes for entry in optimizer._engine.entries)
     return Result(
         name,
         workload,
@@ -165,13 +191,13 @@ def _first_steps(
     build: Callable[[], _Cell], gradients: Sequence[ms.Tensor], mode: str
 ) -> tuple[Contender, _Cell, float, int | None]:
     contenders.wait_for_mindspore()
-    before, began = footprint.reset_peak(), time.perf_counter()
+    before, began = reset_peak(), time.perf_counter()
     optimizer = build()
     stepping = in_mindspore(optimizer, gradients, mode)
     stepping.seconds_per_step(1)
     seconds = time.perf_counter() - began
     stepping.seconds_per_step(2)
-    return stepping, optimizer, seconds, None if before is None else footprint.peak() - before
+    return stepping, optimizer, seconds, None if before is None else peak() - before
 
 
 def _start_mindspores_compiler(mode: str) -> None:
@@ -191,7 +217,7 @@ def _replay_error(
 ) -> float:
     """How far the timed weights are from the other backend's after as many steps."""
     sample = list(range(len(start)))
-    if not any(kernel.terms for kernel in optimizer._built.program.kernels):
+    if not any(kernel.terms for kernel in optimizer._engine.program.kernels):
         # Tensors do not affect each other, so some do for all.
         affordable = [index for index in sample if start[index].size <= 1_000_000]
         sample = sorted({max(affordable, key=lambda index: start[index].size), sample[-1]})

@@ -8,18 +8,25 @@ from pathlib import Path
 
 from ms_optim.backends.fused.library import thread_count
 from ms_optim.cli.outputs import check_file, write_whole
-from ms_optim.kge import runs, saved
-from ms_optim.kge.display import note
-from ms_optim.kge.fields import joined
+from ms_optim.kge import saved
+from ms_optim.kge.console import note
+from ms_optim.kge.data.lists import read_list
+from ms_optim.kge.data.numbering import Ids, Names, Numbering
+from ms_optim.kge.data.rows import joined
 from ms_optim.kge.flag_kinds import COUNT, DEVICE, Flags, one_of, unless_off
 from ms_optim.kge.flags import MODES, add_name_maps, add_saved_model
-from ms_optim.kge.jobs import QueryJob, Runtime
-from ms_optim.kge.lists import read_list
-from ms_optim.kge.numbering import Ids, Names, Numbering
-from ms_optim.kge.queries import PAIR_MODES, SCORE_FUNCTIONS, TRIPLE_MODES, PairQuery, TripleQuery
-from ms_optim.kge.queries import Ids as IdList
-from ms_optim.kge.similarity import SIMILARITIES
-from ms_optim.kge.table_file import TableFile
+from ms_optim.kge.ranking.queries import (
+    PAIR_MODES,
+    SCORE_FUNCTIONS,
+    SIMILARITIES,
+    TRIPLE_MODES,
+    PairQuery,
+    TripleQuery,
+)
+from ms_optim.kge.ranking.queries import Ids as IdList
+from ms_optim.kge.saves.manifest import TableFile
+from ms_optim.kge.training import runs
+from ms_optim.kge.training.jobs import QueryJob, Runtime
 
 _TRIPLE_FORMATS = ("h_r_t", "h_r_*", "h_*_t", "*_r_t", "h_*_*", "*_r_*", "*_*_t", "*_*_*")
 _PAIR_FORMATS = ("l_r", "l_*", "*_r", "*")

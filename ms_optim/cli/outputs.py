@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import shutil
-import uuid
 from pathlib import Path
+
+from ms_optim.support.files import write_atomically
 
 
 def check_file(path: Path) -> None:
@@ -27,28 +27,14 @@ def check_plot(path: Path) -> None:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A failure leaves the earlier file as it was."""
+    """Write a command's output. A failure leaves the earlier file as it was."""
     if path.exists() and not path.is_file():  # A pipe cannot be renamed over.
         path.write_bytes(content)
         return
     target = Path(os.path.realpath(path))
     if target.exists() and not os.access(target, os.W_OK):
         raise PermissionError(f"cannot write {path}: it is read-only; name another file")
-    draft = target.with_name(f".ms_optim-{uuid.uuid4().hex}")
     try:
-        with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+        write_atomically(target, content)
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def printable(text: str) -> str:
-    """A file's name may hold bytes that are not UTF-8; they become escapes."""
-    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ms_optim.cli.outputs import check_plot, printable, write_whole
+from ms_optim.cli.outputs import check_plot, write_whole
 from ms_optim.config.pipeline import LOOPS, Training, read_training
 from ms_optim.schedules import Schedule
+from ms_optim.support.files import printable
 
 _COLUMNS, _ROWS = 64, 13
 _PLOTTED_POINTS = 2000

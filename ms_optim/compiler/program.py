@@ -58,7 +58,7 @@ def store(target: Slot | Symbol, value: Value, when: Symbol = ALWAYS) -> Store:
 
 
 @dataclass(frozen=True)
-class Kept:
+class StateSpec:
     """One piece of each tensor's state, as it is declared and as it lies in memory."""
 
     state: State
@@ -80,7 +80,7 @@ class Kernel:
     """What a step does to each of the tensors that share a variant."""
 
     weight: Weight
-    kept: tuple[Kept, ...]
+    states: tuple[StateSpec, ...]
     stores: tuple[Store, ...]
     terms: Mapping[Node, Node]  # What a tensor adds to each total.
     average: Node | None  # The weights to evaluate with.
@@ -90,12 +90,12 @@ class Kernel:
 
     @property
     def slots(self) -> list[Slot]:
-        return [slot for each in self.kept for slot in each.codec.slots]
+        return [slot for each in self.states for slot in each.codec.slots]
 
 
 @dataclass(frozen=True)
 class Member:
-    """A parameter, and the run of its elements that this process updates."""
+    """A dense parameter, and the run of its elements that this process updates."""
 
     kernel: int
     row: int
@@ -137,6 +137,8 @@ class Program:
     stores: tuple[Store, ...] = ()  # To scalars.
     fed: Mapping[Cell, Slot] = field(default_factory=dict)  # Where stock schedules' values arrive.
     ranks: int = 1
-    asked: tuple[Mapping[str, Node], ...] = ()  # The rows without what a subclass's hooks supply.
-    rate: Node | None = None  # The optimizer's own, unless nothing can use or see it.
+    # For each parameter, its settings without what a subclass's hooks supply.
+    asked: tuple[Mapping[str, Node], ...] = ()
+    rate: Node | None = None  # The optimizer's own, before `rate_scale`.
+    unscaled_rates: tuple[Node, ...] = ()  # Each parameter's, likewise.
     closes: Node = TRUE  # Whether this call ends a window of accumulation.

@@ -1,9 +1,13 @@
-"""Traces a rule for a table. Each row that a batch touches plays the part of a parameter."""
+"""Traces a rule for a table. Each row that a batch touches plays the part of a parameter.
+
+In an optimizer, the step comes first. It reads the table's `SQUARES`, and publishes the inputs of
+the row update: `GRADIENT_FACTOR`, `APPLIED`, the settings and `t`.
+"""
 
 from __future__ import annotations
 
 from ms_optim.compiler.codecs import Plain
-from ms_optim.compiler.program import ALWAYS, GRADIENT, Kept, Kernel, Program, Scalar, store
+from ms_optim.compiler.program import ALWAYS, GRADIENT, Kernel, Program, Scalar, StateSpec, store
 from ms_optim.compiler.rule import extended, trace_rule
 from ms_optim.compiler.spec import Variant
 from ms_optim.language import nodes
@@ -11,9 +15,16 @@ from ms_optim.language.nodes import Level, Node, Slot, node
 from ms_optim.language.rule import State
 from ms_optim.language.symbols import Symbol, Value, read
 
+SQUARES, FROZEN = "squared gradient norm", -1.0  # A table that is not to move has the latter.
+GRADIENT_FACTOR, APPLIED, TABLE_UPDATES = "gradient factor", "step applied", "updates so far"
 _UPDATES = Slot("row_updates", Level.TENSOR, "int32")  # How often the row has been updated.
 _SQUARES = Symbol(node("squares", level=Level.TENSOR))  # Of the row's gradients, before summing.
 _WIDTH = Symbol(node("size", level=Level.TENSOR))
+
+
+def of_table(name: str, position: int) -> str:
+    """Return the name of a table's scalar, given its handle's position among the parameters."""
+    return f"{name} of table {position}"
 
 
 def step_input(name: str) -> Symbol:
@@ -34,14 +45,14 @@ def trace_rows(
     }
     values["global_step"] = values["t"] - 1  # A row knows of no other updates.
     kernel = trace_rule(variant, values, read(GRADIENT) * factor, applies, applies)
-    for state in (each.state for each in kernel.kept):
+    for state in (each.state for each in kernel.states):
         if state.shape or state.per == "step":
             raise _refusal(variant, f"its state {state.name!r} belongs to no single row")
     recorded = _nodes_of(kernel)
     if any(found.op in ("total", "matrix") for found in recorded):
         raise _refusal(variant, "its rule looks at more than one row at a time")
     if nodes.load(_UPDATES) in recorded:
-        count = Kept(State(_UPDATES.name, per="tensor"), Plain(_UPDATES))
+        count = StateSpec(State(_UPDATES.name, per="tensor"), Plain(_UPDATES))
         kernel = extended(kernel, [store(_UPDATES, read(_UPDATES) + 1, applies)], [count])
     inputs = (each.attr for each in recorded if each.op == "load" and each.level is Level.STEP)
     return Program((kernel,), tuple(map(Scalar, inputs)))

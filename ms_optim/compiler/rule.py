@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ms_optim.compiler.codecs import Codec, Split, Weight, codec_of
-from ms_optim.compiler.program import Kept, Kernel, Store, store
+from ms_optim.compiler.program import Kernel, StateSpec, Store, store
 from ms_optim.compiler.spec import Variant
 from ms_optim.language import nodes
 from ms_optim.language.functions import F, RuleFunctions, terms_of_totals
@@ -24,7 +24,7 @@ def trace_rule(
     gradient: Symbol,
     applies: Symbol,
     active: Symbol,
-    own: Iterable[Kept] = (),
+    own: Iterable[StateSpec] = (),
     seed: Symbol | None = None,
     sharded: bool = False,
     spared: Symbol | bool = False,
@@ -36,15 +36,15 @@ def trace_rule(
     """
     settings = {**dict(variant.flags), **values}
     rule, weight = modified(variant.rule, settings), Weight(variant.dtype, variant.master_bits)
-    kept = [
-        Kept(
+    specs = [
+        StateSpec(
             state,
             codec_of(state, variant.state_dtype, weight.precision),
             state in variant.rule.states,
         )
         for state in rule.states
     ]
-    states: dict[str, Value] = {each.state.name: each.codec.decode() for each in kept}
+    states: dict[str, Value] = {each.state.name: each.codec.decode() for each in specs}
     average = None
     if rule.average:
         average = as_number(traced(rule.average, F, weight.decode(), Scope(settings, dict(states))))
@@ -60,20 +60,20 @@ def trace_rule(
         rule.observe(functions, F.where(active, new_weight, old_weight), old_weight, s)
 
     stores = [store(slot, value, active) for slot, value in weight.encode(new_weight, seed)]
-    for each in kept:
+    for each in specs:
         name = each.state.name
         when = applies if each.state.per == "step" or states[name] is not updated[name] else active
         stores += _state_stores(each.codec, states[name], seed, when)
     terms = terms_of_totals(functions)
     recorded = nodes.walk([*(each.value for each in stores), *terms.values()])
-    kept += [*own, *([Kept(MASTER_STATE, weight.master)] if weight.master else [])]
+    specs += [*own, *([StateSpec(MASTER_STATE, weight.master)] if weight.master else [])]
     uses_matrices = any(found.op == "matrix" for found in recorded)
     reads_t = values["t"].node in recorded
-    return Kernel(weight, tuple(kept), tuple(stores), terms, average, uses_matrices, reads_t)
+    return Kernel(weight, tuple(specs), tuple(stores), terms, average, uses_matrices, reads_t)
 
 
-def extended(kernel: Kernel, stores: Iterable[Store], kept: Iterable[Kept] = ()) -> Kernel:
-    return replace(kernel, stores=(*kernel.stores, *stores), kept=(*kernel.kept, *kept))
+def extended(kernel: Kernel, stores: Iterable[Store], states: Iterable[StateSpec] = ()) -> Kernel:
+    return replace(kernel, stores=(*kernel.stores, *stores), states=(*kernel.states, *states))
 
 
 def _state_stores(codec: Codec, value: Value, seed: Symbol | None, when: Symbol) -> list[Store]:

@@ -73,6 +73,7 @@ class Variant:
     master_bits: int | None = None
     state_dtype: str = "float32"
     is_lazy: bool = False  # It spares the rows that a RowTensor gradient leaves out.
+    obeys_counters: bool = False  # Writing a stock counter sets its count of updates.
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,25 @@ class TensorSpec:
     shape: Shape
     variant: Variant
     row: int  # Of the settings.
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    """A sparse table. The step publishes its `inputs`, for the row update that follows."""
+
+    position: int  # Of its handle among the parameters.
+    row: int
+    inputs: tuple[str, ...]
+    obeys_counters: bool
+
+
+@dataclass(frozen=True)
+class CounterSpec:
+    """A stock class's own form of the count of updates: the count itself, or `beta` to it."""
+
+    name: str
+    shape: Shape
+    beta: Number | None
 
 
 @dataclass(frozen=True)
@@ -94,8 +114,11 @@ class Row:
 @dataclass(frozen=True)
 class Spec:
     tensors: tuple[TensorSpec, ...]
+    tables: tuple[TableSpec, ...]
     settings: tuple[Row, ...]
-    rate: Number
+    row_of_each: tuple[int, ...]  # By parameter, dense or not.
+    rate: Number | None  # The optimizer's own, unless no group can have it.
+    counters: tuple[CounterSpec, ...]
     clip_norm: Number | None
     clip_value: Number | None
     accumulate: int
@@ -104,7 +127,6 @@ class Spec:
     seed: int
     ranks: int = 1
     takes_vetoes: bool = False  # A kernel may set the scalar "veto", which drops the update.
-    couples_rates: bool = True  # Setting the optimizer's rate scales every group's.
     supplied: tuple[str, ...] = ()  # Settings that ops write before each step, one for each row.
     in_turns: bool = False
 

@@ -1,6 +1,6 @@
 """The order of a step, written once in the rule language and so shared by every backend.
 
-unscale -> finite check -> accumulate -> clip -> rule -> store -> advance the counters
+unscale -> accumulate -> finite check -> clip -> rule -> store -> advance the counters
 """
 
 from __future__ import annotations
@@ -13,47 +13,45 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ms_optim.compiler.codecs import Plain, precision_of
+from ms_optim.compiler.counts import COUNT, UPDATES, StockCounters
 from ms_optim.compiler.program import (
     ALWAYS,
     GRADIENT,
     PRESENT,
     TENSOR_KEY,
     UNTOUCHED,
-    Kept,
     Kernel,
     Member,
     Program,
+    StateSpec,
     Store,
     setting,
     store,
 )
 from ms_optim.compiler.rates import Numbers
+from ms_optim.compiler.rows import (
+    APPLIED,
+    FROZEN,
+    GRADIENT_FACTOR,
+    SQUARES,
+    TABLE_UPDATES,
+    of_table,
+)
 from ms_optim.compiler.rule import extended, trace_rule
-from ms_optim.compiler.spec import Row, Spec, Variant
+from ms_optim.compiler.spec import Row, Spec, TableSpec, Variant
 from ms_optim.compiler.turns import in_turns
 from ms_optim.language.functions import F, RuleFunctions, terms_of_totals
 from ms_optim.language.nodes import Level, Node, Slot
 from ms_optim.language.rule import State
 from ms_optim.language.symbols import Symbol, Value, read
 
-# A tensor counts its own updates. `MISSED` is how far that count was behind `global_step` after the
-# last update, and while `FOLLOWS` is set it stays so far behind; state/counts.py says when.
-UPDATES, MISSED, FOLLOWS = (
-    Slot(n, Level.TENSOR, "int32") for n in ("updates", "missed", "follows")
-)
-COUNT_PREFIX = "ms_optim.updates."
-_COUNTS = (
-    Kept(State("update_counts", prefix=COUNT_PREFIX), Plain(UPDATES)),
-    Kept(State("missed_steps"), Plain(MISSED), is_saved=False),
-    Kept(State("", prefix="ms_optim.follows."), Plain(FOLLOWS), is_saved=False),
-)
 _SEEN = Slot("seen", Level.TENSOR, "int32")  # Whether it has had a gradient in this window.
 
 
-def window(precision: str = "float32") -> tuple[Kept, Kept]:
+def window_states(precision: str = "float32") -> tuple[StateSpec, StateSpec]:
     return (
-        Kept(State("accumulated"), Plain(Slot("accumulated", Level.ELEMENT, precision))),
-        Kept(State("accumulated_any"), Plain(_SEEN)),
+        StateSpec(State("accumulated"), Plain(Slot("accumulated", Level.ELEMENT, precision))),
+        StateSpec(State("accumulated_any"), Plain(_SEEN)),
     )
 
 
@@ -65,14 +63,11 @@ class _Gradient:
     seen: Symbol
     terms: Mapping[Node, Node]
     stores: Sequence[Store]
-    kept: Sequence[Kept]
-
-
-def updates_so_far(step: Symbol) -> Symbol:
-    return F.where(read(FOLLOWS) > 0, F.maximum(step - read(MISSED), 0), read(UPDATES))
+    states: Sequence[StateSpec]
 
 
 def trace(spec: Spec) -> Program:
+    """Record one call of the optimizer as stores to slots."""
     tracer = _Tracer(spec)
     variants = list(dict.fromkeys(tensor.variant for tensor in spec.tensors))
     kernel_of = {variant: index for index, variant in enumerate(variants)}
@@ -87,23 +82,25 @@ def trace(spec: Spec) -> Program:
         )
         for each in spec.tensors
     )
-    asked = tuple(map(tracer.settings, spec.settings))
-    has_rate = spec.couples_rates or any("lr" not in row.numbers for row in spec.settings)
-    rate = tracer.numbers.rate().node if has_rate else None
+    rates = [tracer.rate(row) for row in spec.settings]
+    asked = list(map(tracer.settings, spec.settings, rates))
+    own_rate = None if spec.rate is None else tracer.numbers.rate(spec.rate, None).node
     settings = tuple({**row, **tracer.supplied(number)} for number, row in enumerate(asked))
-    kernels, stores = tuple(map(tracer.kernel, variants)), tuple(tracer.step_stores())
-    scalars = tuple(tracer.numbers.scalars.values())
+    kernels, stores = tuple(map(tracer.kernel, variants)), tracer.step_stores()
+    for table in spec.tables:
+        stores += tracer.table_stores(table, settings[table.row])
     program = Program(
         kernels,
-        scalars,
+        tuple(tracer.numbers.scalars.values()),
         tuple(members),
         settings,
-        stores,
+        tuple(stores),
         tracer.numbers.fed,
         spec.ranks,
-        asked,
-        rate,
-        tracer.closes.node,
+        asked=tuple(asked[row] for row in spec.row_of_each),
+        rate=own_rate,
+        unscaled_rates=tuple(rates[row].node for row in spec.row_of_each),
+        closes=tracer.closes.node,
     )
     return in_turns(program) if spec.in_turns else program
 
@@ -116,10 +113,8 @@ def _at_run_time(number: float) -> Symbol:
 class _Tracer:
     def __init__(self, spec: Spec) -> None:
         precisions = {precision_of(tensor.variant.dtype) for tensor in spec.tensors}
-        self.spec, self.numbers = (
-            spec,
-            Numbers(spec.rate, spec.couples_rates, "float64" in precisions),
-        )
+        self.spec, self.numbers = spec, Numbers("float64" in precisions)
+        self.counters = StockCounters(spec.counters, self.numbers)
         self.closes = ALWAYS  # This call ends an accumulation window.
         if spec.accumulate > 1:
             self.calls = self.numbers.scalar("accumulated_calls", "int32")
@@ -133,6 +128,10 @@ class _Tracer:
             )
         elif spec.loss_scale != 1:
             self.scale = _at_run_time(spec.loss_scale)
+        self.mean_factor: Value = 1 / self.scale  # From a window's sum to its mean gradient.
+        if spec.accumulate > 1:
+            self.mean_factor = self.mean_factor / (self.calls + 1 - self.padding)
+        self.clip_factor: Value = 1.0
         self.gradients = {each: self.trace_gradient(each) for each in {"float32", *precisions}}
         self.applies = self.closes & self.finite
         if spec.takes_vetoes:
@@ -142,9 +141,9 @@ class _Tracer:
     def trace_gradient(self, precision: str) -> _Gradient:
         spec = self.spec
         gradient, seen = read(GRADIENT) * (1 / self.scale), Symbol(PRESENT)
-        stores, kept = [], window(precision) if spec.accumulate > 1 else ()
-        if kept:
-            accumulated = kept[0].codec.decode()
+        stores, states = [], window_states(precision) if spec.accumulate > 1 else ()
+        if states:
+            accumulated = states[0].codec.decode()
             # An inf stays in the sum, so one check at the window's end covers all its calls.
             gradient = F.where(self.calls > 0, accumulated + gradient, gradient)
             seen = seen | (read(_SEEN) > 0)
@@ -155,20 +154,31 @@ class _Tracer:
             gradient = gradient / (self.calls + 1 - self.padding)
         functions = RuleFunctions("gradients", (self.closes & seen).node, spec.ranks > 1)
         if spec.needs_norm:
-            self.norm = F.sqrt(functions.total(functions.dot(gradient, gradient)))
+            squares = functions.total(functions.dot(gradient, gradient)) if spec.tensors else 0.0
+            for table in spec.tables:
+                rows = self.table_scalar(SQUARES, table)
+                squares += F.where(rows == FROZEN, 0, rows) * self.mean_factor * self.mean_factor
+            self.norm = F.sqrt(squares)
         self.finite = F.isfinite(self.norm) if spec.skip_nonfinite else ALWAYS
         if spec.clip_norm is not None:
             limit = F.abs(self.numbers.traced(spec.clip_norm))
-            gradient = gradient * F.where(self.norm > limit, limit / self.norm, 1)
+            self.clip_factor = F.where(self.norm > limit, limit / self.norm, 1)
+            gradient = gradient * self.clip_factor
         if spec.clip_value is not None:
             limit = F.abs(self.numbers.traced(spec.clip_value))
             gradient = F.clip(gradient, -limit, limit)
-        return _Gradient(gradient, seen, terms_of_totals(functions), stores, kept)
+        return _Gradient(gradient, seen, terms_of_totals(functions), stores, states)
 
-    def settings(self, row: Row) -> dict[str, Node]:
+    def rate(self, row: Row) -> Symbol:
+        if "lr" in row.numbers:
+            return self.numbers.rate(row.numbers["lr"], row.group)
+        assert self.spec.rate is not None
+        return self.numbers.rate(self.spec.rate, None)
+
+    def settings(self, row: Row, rate: Symbol) -> dict[str, Node]:
         numbers, given = self.numbers, row.numbers
         others = {name: numbers.traced(given[name]).node for name in given if name != "lr"}
-        return {**others, "lr": numbers.rate(given.get("lr"), row.group).node}
+        return {**others, "lr": (rate * numbers.rate_scale).node}
 
     def supplied(self, row: int) -> dict[str, Node]:
         zeros = np.zeros(len(self.spec.settings))
@@ -178,28 +188,43 @@ class _Tracer:
         }
 
     def kernel(self, variant: Variant) -> Kernel:
-        step, applies, count = self.numbers.step, self.applies, updates_so_far(self.numbers.step)
+        step, applies = self.numbers.step, self.applies
+        count = self.counters.count(read(UPDATES)) if variant.obeys_counters else read(UPDATES)
         values = {name: Symbol(setting(name)) for name in variant.numbers}
         values.update(t=count + 1, global_step=step)
         seed = Symbol(TENSOR_KEY) + step * 1664525 + _at_run_time(self.spec.seed % 2**32)
         gradient = self.gradients[precision_of(variant.dtype)]
         active, sharded = applies & gradient.seen, self.spec.ranks > 1
-        # The mark does not survive a sum, so a lazy rule takes no RowTensor into a window.
-        spares_rows = None if variant.is_lazy and gradient.kept else variant.is_lazy
+        # Untouched rows carry a sentinel, which accumulation would destroy.
+        spares_rows = None if variant.is_lazy and gradient.states else variant.is_lazy
         spared = read(GRADIENT) == UNTOUCHED if spares_rows else False
         kernel = trace_rule(
-            variant, values, gradient.value, applies, active, _COUNTS, seed, sharded, spared
+            variant, values, gradient.value, applies, active, [COUNT], seed, sharded, spared
         )
-        count = F.where(gradient.seen, count + 1, count)
-        counts: tuple[tuple[Slot, Value], ...]
-        counts = (UPDATES, count), (MISSED, step + 1 - count), (FOLLOWS, 0)
-        stores = [*(store(slot, value, applies) for slot, value in counts), *gradient.stores]
-        kernel = extended(kernel, stores, gradient.kept)
+        counted = store(UPDATES, F.where(gradient.seen, count + 1, count), applies)
+        kernel = extended(kernel, [counted, *gradient.stores], gradient.states)
         return replace(kernel, terms={**gradient.terms, **kernel.terms}, spares_rows=spares_rows)
+
+    def table_scalar(self, name: str, table: TableSpec, dtype: str = "float64") -> Symbol:
+        return self.numbers.scalar(of_table(name, table.position), dtype, 0, False, (1,))
+
+    def table_stores(self, table: TableSpec, settings: Mapping[str, Node]) -> list[Store]:
+        """Publish what a table's row update reads, and count the update."""
+        held = self.table_scalar(TABLE_UPDATES, table, "int32")
+        count = self.counters.count(held) if table.obeys_counters else held
+        trains = self.table_scalar(SQUARES, table) != FROZEN
+        values: dict[str, Value] = {
+            **{name: Symbol(value) for name, value in settings.items()},
+            "t": count + 1,
+            GRADIENT_FACTOR: self.mean_factor * self.clip_factor,
+            APPLIED: F.where(self.applies & trains, 1, 0),
+        }
+        published = [store(self.table_scalar(name, table), values[name]) for name in table.inputs]
+        return [*published, store(held, F.where(trains, count + 1, count), self.applies)]
 
     def step_stores(self) -> list[Store]:
         spec, scalar, closes, step = self.spec, self.numbers.scalar, self.closes, self.numbers.step
-        stores = [store(step, step + 1, self.applies), *self.numbers.rate_stores(self.applies)]
+        stores = [store(step, step + 1, self.applies), *self.counters.stores(self.applies)]
         if self.applies.node is not ALWAYS.node:
             stores.append(store(scalar("applied", "int32", is_saved=False), self.applies))
         if spec.accumulate > 1:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ms_optim.compiler.codecs import Plain
-from ms_optim.compiler.program import PRESENT, Kept, Program, Scalar, Store, store
+from ms_optim.compiler.program import PRESENT, Program, Scalar, StateSpec, Store, store
 from ms_optim.language import nodes
 from ms_optim.language.nodes import Level, Node, Slot
 from ms_optim.language.rule import State
@@ -18,7 +18,7 @@ from ms_optim.language.symbols import Symbol, read
 LAST_TURN = Slot("last_turn", Level.STEP, "int32")
 TURNS = 16  # Of about one size.
 _HAD_TURN = Slot("had_turn", Level.TENSOR, "int32")
-_KEPT = Kept(State("", prefix="ms_optim.had_turn."), Plain(_HAD_TURN), is_saved=False)
+_TURN_STATE = StateSpec(State("", prefix="ms_optim.had_turn."), Plain(_HAD_TURN), is_saved=False)
 
 
 def needs_all_gradients(program: Program) -> bool:
@@ -38,7 +38,7 @@ def in_turns(program: Program) -> Program:
         replace(
             kernel,
             stores=(*(only(own_turn, each) for each in kernel.stores), noted),
-            kept=(*kernel.kept, _KEPT),
+            states=(*kernel.states, _TURN_STATE),
         )
         for kernel in program.kernels
     )

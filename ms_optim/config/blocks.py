@@ -12,7 +12,7 @@ import numpy as np
 from google.protobuf import text_format
 
 from ms_optim.config import schema
-from ms_optim.config.outline import Place, outline
+from ms_optim.config.outline import Position, outline
 from ms_optim.config.source import Source, Token
 from ms_optim.settings import checks
 
@@ -27,10 +27,10 @@ class Block:
     name: str
     message: Any
     source: Source
-    places: list[Place]
+    places: list[Position]
     line: int
 
-    def places_of(self, name: str) -> list[Place]:
+    def places_of(self, name: str) -> list[Position]:
         return [each for place in self.places for each in place.fields.get(name, ())]
 
     def line_of(self, *names: str) -> int:

@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Callable
 
 from ms_optim.arguments import Params
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.config import pipeline, source, tensorflow_forms
 from ms_optim.config.blocks import parse
 from ms_optim.config.rates import read_rate
 from ms_optim.config.variables import Variables
-from ms_optim.engine.optimizer import Optimizer
 from ms_optim.schedules import Schedule
 
 
@@ -24,7 +24,7 @@ def learning_rate_from_text(text: str | bytes) -> Schedule:
     Raises:
         ValueError: With the line and the cause, if the text is empty or wrong.
 
-    Example:
+    Examples:
         >>> text = "constant_learning_rate { learning_rate: 0.5 }"
         >>> ms_optim.config.learning_rate_from_text(text)(0)
         0.5
@@ -41,7 +41,7 @@ def learning_rate_from_pipeline(path: str | os.PathLike[str]) -> Schedule:
     Raises:
         ValueError: With the file, the line and the cause, if the file is wrong.
 
-    Example:
+    Examples:
         >>> rate = "learning_rate { constant_learning_rate { learning_rate: 0.5 } }"
         >>> with open("pipeline.config", "w") as file:
         ...     print("train_config { optimizer { adam_optimizer {", rate, "} } }", file=file)
@@ -82,7 +82,7 @@ def optimizer_from_pipeline(
     Raises:
         ValueError: With the file, the line and the cause, if the file is wrong.
 
-    Example:
+    Examples:
         >>> rate = "learning_rate { constant_learning_rate { learning_rate: 0.5 } }"
         >>> with open("pipeline.config", "w") as file:
         ...     print("train_config { optimizer { adam_optimizer {", rate, "} } }", file=file)

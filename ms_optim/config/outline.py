@@ -24,11 +24,11 @@ _NONE = Token("", 0)
 
 
 @dataclass
-class Place:
+class Position:
     """Where a value begins and, for a message, where the values of its fields do."""
 
     token: Token
-    fields: dict[str, list[Place]] = field(default_factory=dict)
+    fields: dict[str, list[Position]] = field(default_factory=dict)
 
 
 @dataclass
@@ -36,7 +36,7 @@ class _Open:
     """A message whose closing brace is still to come."""
 
     name: str
-    place: Place
+    place: Position
     descriptor: Any  # None for a message that we ignore.
     current: str = ""  # The field that is being given.
 
@@ -44,14 +44,14 @@ class _Open:
     def known(self) -> Any:
         return self.descriptor and self.descriptor.fields_by_name.get(self.current)
 
-    def add(self, token: Token) -> Place:
-        self.place.fields.setdefault(self.current, []).append(place := Place(token))
+    def add(self, token: Token) -> Position:
+        self.place.fields.setdefault(self.current, []).append(place := Position(token))
         return place
 
 
-def outline(source: Source, name: str, descriptor: Any) -> tuple[Place, list[Token]]:
+def outline(source: Source, name: str, descriptor: Any) -> tuple[Position, list[Token]]:
     """The places of all values, and the tokens in a form that `text_format` can skip."""
-    stack = [_Open(name, Place(Token("", 1)), descriptor)]
+    stack = [_Open(name, Position(Token("", 1)), descriptor)]
     tokens: list[Token] = []
     unknown: ValueError | None = None
     for previous, token, following in _with_neighbours(source.tokens()):

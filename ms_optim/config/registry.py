@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from ms_optim import optimizers, schedules
 from ms_optim.arguments import Params
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.settings import checks
 from ms_optim.settings.loss_scale import DynamicLossScale
 
@@ -50,7 +50,7 @@ def _classes() -> dict[str, type[Optimizer]]:
 def names() -> list[str]:
     """The names that `create` knows.
 
-    Example:
+    Examples:
         >>> [name for name in ms_optim.names() if "SGD" in name]
         ['ASGD', 'ScheduleFreeSGD', 'SGD']
     """
@@ -66,7 +66,7 @@ def create(name: str, params: Params, **options: object) -> Optimizer:
         **options: The optimizer's arguments. Here and in groups, a string that spells a number is
             that number, and a mapping with a `"name"` is that schedule or a `DynamicLossScale`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> rate = {"name": "linear", "start": "5e-1", "end": 0, "steps": "1e4"}
         >>> opt = ms_optim.create("adamw", [w], learning_rate=rate)

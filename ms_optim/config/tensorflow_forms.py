@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from ms_optim.arguments import Params
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Described, Functions, Scope, Settings, State, X, with_settings
 from ms_optim.optimizers import adam, rmsprop, sgd
 from ms_optim.settings import checks

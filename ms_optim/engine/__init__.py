@@ -1,1 +1,1 @@
-"""The Cell that every optimizer is, and what it builds and runs."""
+"""Builds and runs the step, and answers questions about it."""

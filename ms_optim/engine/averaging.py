@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import zlib
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ms_optim.backends import memory, transfer
 from ms_optim.engine import readout
-from ms_optim.engine.built import Built
-from ms_optim.engine.interrupts import uninterrupted
-from ms_optim.state.saved import StateError
+from ms_optim.support.signals import signals_held
+
+if TYPE_CHECKING:
+    from ms_optim.engine.engine import Engine
 
 
 def _checksum(arrays: Iterable[np.ndarray]) -> int:
@@ -22,10 +24,16 @@ def _checksum(arrays: Iterable[np.ndarray]) -> int:
     return total >> 1  # Checkpoints take int32.
 
 
+_INSIDE = (
+    "{} inside averaged() would mix the training state with the averaged weights; "
+    "there, only evaluate or save the network"
+)
+
+
 class Averaging:
-    def __init__(self, built: Built) -> None:
-        self._built = built
-        self._weights = [parameter for _, parameter in built.request.parameters]
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._weights = [parameter for _, parameter in engine.request.parameters]
         self._own: dict[int, np.ndarray] | None = None  # The training weights, while they are out.
         self.suspected: int | None = None  # The mark of a state that was loaded.
 
@@ -34,32 +42,31 @@ class Averaging:
         if self._own is not None:  # They are in already.
             yield
             return
-        averages, weights = readout.averaged_weights(self._built), self._weights
+        averages, weights = readout.averaged_weights(self._engine), self._weights
         if not averages:
-            title = self._built.request.declaration.name
+            title = self._engine.request.declaration.name
             raise ValueError(f"{title} keeps no average of the weights; pass ema=")
         own = {index: transfer.read(weights[index]).copy() for index in averages}
         try:
             self._own = own
+            self._engine.refuse_graphs(_INSIDE.format("a step"))
             for index, average in averages.items():
                 dtype = memory.DTYPE_NAMES[weights[index].dtype]
                 transfer.write(weights[index], memory.from_float32(average, dtype))
             yield
         finally:
-            with uninterrupted():
+            with signals_held():
                 for index, values in own.items():
                     transfer.write(weights[index], values)
                 self._own = None
+                self._engine.refuse_graphs(None)
 
     def refuse(self, what: str) -> None:
         if self._own is not None:
-            raise RuntimeError(
-                f"{what} inside averaged() would mix the training state with the averaged "
-                "weights; there, only evaluate or save the network"
-            )
+            raise RuntimeError(_INSIDE.format(what))
 
     def mark(self) -> int | None:
-        """For a state that is saved while the averaged weights are in: their checksum."""
+        """Return the averaged weights' checksum while they are in, for a state that is saved."""
         if self._own is None:
             return None
         now = [each.asnumpy() for each in self._weights]
@@ -67,14 +74,16 @@ class Averaging:
         return None if _checksum(training) == _checksum(now) else _checksum(now)
 
     def check(self, mark: int | None) -> None:
+        """Refuse weights that have the `mark` of a loaded state."""
         is_due = mark is not None and self._own is None
         if is_due and mark == _checksum(each.asnumpy() for each in self._weights):
-            raise StateError(
+            raise ValueError(
                 "these are the weights from inside averaged(), and a run cannot resume from "
                 "them; load the training weights"
             )
 
     def before_a_step(self) -> None:
         self.refuse("a step")
-        self.check(self.suspected)  # The weights may have been loaded after the state.
-        self.suspected = None
+        if self.suspected is not None:  # The weights may have been loaded after the state.
+            self.check(self.suspected)
+            self.suspected = None

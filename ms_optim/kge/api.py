@@ -6,7 +6,6 @@ import argparse
 import os
 
 from ms_optim.kge import commands
-from ms_optim.kge.embeddings import Embeddings
 from ms_optim.kge.flag_kinds import FlagValue, from_keywords
 from ms_optim.kge.flags import (
     add_evaluation_flags,
@@ -14,6 +13,7 @@ from ms_optim.kge.flags import (
     add_saved_model,
     add_training_flags,
 )
+from ms_optim.kge.ranking.embeddings import Embeddings
 from ms_optim.kge.saved import SavedModel
 
 
@@ -24,7 +24,7 @@ def train(**flags: FlagValue) -> Embeddings:
         **flags: The command's flags, by their long names. A switch is True, several values are a
             list, and `optimizer_args` may be a dict.
 
-    Example:
+    Examples:
         >>> from ms_optim import kge
         >>> np.savetxt("pets.txt", ["cat chases mouse", "dog chases cat"], "%s")
         >>> data = dict(data_path=".", format="raw_udd_hrt", data_files=["pets.txt"])
@@ -44,7 +44,7 @@ def evaluate(model_path: str | os.PathLike[str], **flags: FlagValue) -> dict[str
         model_path: One run's folder.
         **flags: The command's other flags, as for `train`.
 
-    Example:
+    Examples:
         >>> from ms_optim import kge
         >>> np.savetxt("pets.txt", ["cat chases mouse", "dog chases cat"], "%s")
         >>> data = dict(data_path=".", format="raw_udd_hrt", data_files=["pets.txt"] * 3)
@@ -69,7 +69,7 @@ def load(model_path: str | os.PathLike[str], **flags: FlagValue) -> Embeddings:
             flags stand in for a missing `config.json`. `entity_mfile` and `rel_mfile` name other
             maps than the saved ones.
 
-    Example:
+    Examples:
         >>> from ms_optim import kge
         >>> np.save("toy_DistMult_entity.npy", [[1, 0], [2, 1], [0, 3]])
         >>> np.save("toy_DistMult_relation.npy", [[1, 1]])

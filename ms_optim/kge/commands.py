@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from ms_optim.kge import checkpoint, plans, resuming, runs, saved, store
-from ms_optim.kge.display import Figures, note, say
-from ms_optim.kge.embeddings import Embeddings
-from ms_optim.kge.graph import Graph, load_graph
-from ms_optim.kge.keeping import Keeper
-from ms_optim.kge.team import check_system
+from ms_optim.kge import plans, resuming, saved
+from ms_optim.kge.console import note, say
+from ms_optim.kge.data.graph import Graph, load_graph
+from ms_optim.kge.ranking.embeddings import Embeddings
+from ms_optim.kge.saves import checkpoint, store
+from ms_optim.kge.training import runs
+from ms_optim.kge.training.display import Figures
+from ms_optim.kge.training.keeping import Keeper
+from ms_optim.support.transaction import require_posix
 
 
 def train(flags: Namespace) -> Embeddings:
-    check_system()
+    require_posix()
     _check_saving(flags)
     resumed = resuming.find(flags) if flags.resume else None
     folder = resumed.folder.parent if resumed else flags.save_emb
-    recipe, timetable = plans.recipe(flags), plans.timetable(flags)
+    recipe, intervals = plans.recipe(flags), plans.intervals(flags)
     splits = [split for split in ("valid", "test") if getattr(flags, split)]
     evaluation, runtimes = plans.evaluation(flags, splits), plans.runtimes(flags, trains=True)
     if not flags.no_save_emb:
@@ -39,7 +42,7 @@ def train(flags: Namespace) -> Embeddings:
 
     recipe = plans.for_graph(recipe, graph.entity_count)
     weights, figures = runs.train(
-        graph, recipe, timetable, evaluation, runtimes, flags.rel_part, flags.seed, keeper
+        graph, recipe, intervals, evaluation, runtimes, flags.rel_part, flags.seed, keeper
     )
     names = graph.entity_names, graph.relation_names
     return Embeddings(recipe.model, weights, *names, keeper.saved_in, figures)

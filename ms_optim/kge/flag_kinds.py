@@ -10,7 +10,7 @@ from typing import NoReturn, TypeVar
 
 import numpy as np
 
-from ms_optim.kge.optimizers import known_name
+from ms_optim.kge.training.optimizers import known_name
 from ms_optim.settings.checks import nearest
 
 Check = Callable[[str], object]

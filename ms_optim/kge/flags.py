@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ms_optim.kge import optimizers
 from ms_optim.kge.flag_kinds import (
     COUNT,
     COUNT_OR_OFF,
@@ -24,8 +23,9 @@ from ms_optim.kge.flag_kinds import (
     optimizer_name,
     setting,
 )
-from ms_optim.kge.objective import GENRES
-from ms_optim.kge.scores import MODELS
+from ms_optim.kge.models.objective import GENRES
+from ms_optim.kge.models.scores import MODELS
+from ms_optim.kge.training import optimizers
 
 MODES = ("graph", "pynative")
 _RUNS = Path("ckpts")

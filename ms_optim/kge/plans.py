@@ -6,15 +6,15 @@ from argparse import Namespace
 from dataclasses import replace
 
 from ms_optim.backends.fused.library import thread_count
-from ms_optim.kge.display import note
+from ms_optim.kge.console import note
+from ms_optim.kge.data.sampling import BatchShape, Dropout
 from ms_optim.kge.flag_kinds import setting_of, unless_off
-from ms_optim.kge.jobs import Runtime, Timetable
-from ms_optim.kge.objective import LossSpec
-from ms_optim.kge.optimizers import RowOptimizer
-from ms_optim.kge.runs import Evaluation
-from ms_optim.kge.sampling import BatchShape, Dropout
-from ms_optim.kge.scores import ModelSpec
-from ms_optim.kge.trainer import Recipe
+from ms_optim.kge.models.objective import LossSpec
+from ms_optim.kge.models.scores import ModelSpec
+from ms_optim.kge.training.jobs import Intervals, Runtime
+from ms_optim.kge.training.optimizers import RowOptimizer
+from ms_optim.kge.training.runs import Evaluation
+from ms_optim.kge.training.trainer import Recipe
 
 
 def model(flags: Namespace) -> ModelSpec:
@@ -56,10 +56,10 @@ def for_graph(recipe: Recipe, entity_count: int) -> Recipe:
     return replace(recipe, loss=replace(recipe.loss, entities_per_negative=share))
 
 
-def timetable(flags: Namespace) -> Timetable:
+def intervals(flags: Namespace) -> Intervals:
     if not flags.valid and (flags.early_stop or flags.no_keep_best):
         raise ValueError("--early_stop and --no_keep_best need --valid")
-    return Timetable(
+    return Intervals(
         flags.max_step,
         flags.log_interval,
         flags.eval_interval,

@@ -7,11 +7,11 @@ from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
 
-from ms_optim.kge import checkpoint
-from ms_optim.kge.checkpoint import Checkpoint
 from ms_optim.kge.flag_kinds import from_keywords
 from ms_optim.kge.flags import add_training_flags
-from ms_optim.kge.manifest import Record
+from ms_optim.kge.saves import checkpoint
+from ms_optim.kge.saves.checkpoint import Checkpoint
+from ms_optim.kge.saves.manifest import Record
 
 _UNRECORDED = {"given", "resume", "save_emb", "save_path", "no_save_emb", "sha256"}
 # The data is compared by its digest, and the workers by their count.

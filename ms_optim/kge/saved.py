@@ -6,13 +6,12 @@ from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 
 from ms_optim.kge import plans
-from ms_optim.kge.display import note
+from ms_optim.kge.console import note
+from ms_optim.kge.data.graph import Graph
+from ms_optim.kge.data.numbering import Names, read_dictionary
 from ms_optim.kge.flags import REMEMBERED
-from ms_optim.kge.graph import Graph
-from ms_optim.kge.manifest import CONFIG, MAPS, map_name, read_manifest, table_name
-from ms_optim.kge.numbering import Names, read_dictionary
-from ms_optim.kge.table_file import TableFile
-from ms_optim.kge.transaction import exclusive
+from ms_optim.kge.saves.manifest import CONFIG, MAPS, TableFile, map_name, read_manifest, table_name
+from ms_optim.support.transaction import exclusive
 
 _EXAMPLES = 3
 

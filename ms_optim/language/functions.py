@@ -88,7 +88,7 @@ class RuleFunctions(Functions):
     backend uses MindSpore's division, which takes a divisor of -0 for 0, and gives minus infinity
     for NaN / 0.
 
-    Example:
+    Examples:
         >>> def normalized(F, p, g, lr=5.0):
         ...     return p - lr * g / F.maximum(F.norm(g), 1e-8)
         >>> w = ms.Parameter([0.0, 0.0], "w")

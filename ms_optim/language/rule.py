@@ -19,7 +19,7 @@ Settings = Mapping[str, Any]  # Each has the type that its annotation gives it.
 class Described(Protocol):
     """What a class's `settings_for` sees of a Parameter or a table: its `name` and `shape`.
 
-    Example:
+    Examples:
         >>> def settings_for(settings, parameter):
         ...     return {"is_matrix": len(parameter.shape) > 1}
         >>> settings_for({}, nn.Dense(2, 2).weight)
@@ -51,7 +51,7 @@ class State:
         dtype: Of a per-tensor number: `"float64"`, `"float32"` or `"int32"`.
         when: It is kept only if the setting of this name is true, or this function of them all.
 
-    Example:
+    Examples:
         >>> def counting(F, p, g, seen, lr=0.1):
         ...     return p - lr * g, seen + F.dot(g, g)
         >>> Counting = ms_optim.from_rule(counting, [ms_optim.State("seen", per="tensor")])
@@ -93,7 +93,7 @@ class Scope:
         settings: By name. Numbers are traced values; flags and the like are as they were given.
         states: By name; assignments change this dict.
 
-    Example:
+    Examples:
         >>> s = ms_optim.language.Scope({"beta": 0.5}, {"m": 4.0})
         >>> s.m = s.beta * s.m
         >>> s.m
@@ -130,7 +130,7 @@ def with_settings(s: Scope, **settings: object) -> Scope:
         s: The calling rule's scope.
         **settings: The values to add or replace.
 
-    Example:
+    Examples:
         >>> s = ms_optim.language.Scope({"lr": 0.1}, {})
         >>> ms_optim.language.with_settings(s, lr=0.5).lr, s.lr
         (0.5, 0.1)

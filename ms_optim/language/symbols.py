@@ -15,7 +15,7 @@ class TraceError(TypeError):
 
     For a rule, the message names the file and quotes the line.
 
-    Example:
+    Examples:
         >>> try:
         ...     ms_optim.schedules.Schedule(lambda F, step: F.sqtr(step))
         ... except ms_optim.TraceError as error:
@@ -81,7 +81,7 @@ class Symbol:
     It supports `+ - * / // % **`, `abs` and comparisons. Comparisons combine with `& | ^ ~`,
     and count as 1 and 0 in arithmetic. Python's `if`, `and`, `min` and `max` cannot take it.
 
-    Example:
+    Examples:
         >>> ms_optim.schedules.Schedule(lambda F, step: (step >= 2) & (step < 4))(range(5))
         array([0., 0., 1., 1., 0.])
     """

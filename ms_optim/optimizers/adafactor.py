@@ -8,7 +8,7 @@ from typing import Annotated
 from mindspore import Tensor, nn, ops
 
 from ms_optim.arguments import Beta, NonNegative, Params, Positive, Scheduled, Unpack
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Described, Functions, Scope, Settings, State, X
 from ms_optim.optimizers import drop_in
 from ms_optim.rules import stacks
@@ -58,7 +58,7 @@ class AdaFactor(Optimizer, nn.AdaFactor):
         loss_scale: What the gradients are divided by.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.AdaFactor([w], beta1=None)
         >>> for _ in range(10):
@@ -95,7 +95,7 @@ class AdaFactor(Optimizer, nn.AdaFactor):
 
     stock = drop_in.Stock(
         exempts_norm_layers=False,
-        derived=(drop_in.StockState("step", "afactor_step", lambda now: now("updates"), (1,)),),
+        counters=(drop_in.StockCounter("step", "afactor_step", (1,)),),
     )
     states = (
         *_or_one_number(

@@ -5,7 +5,7 @@ from typing import Annotated
 from mindspore import nn
 
 from ms_optim.arguments import Fraction, NonNegative, Params, Positive, Range, Scheduled, Unpack
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Described, Functions, Scope, Settings, State, X
 from ms_optim.optimizers import drop_in
 from ms_optim.rules.moments import average
@@ -37,7 +37,7 @@ class Adagrad(Optimizer, nn.Adagrad):
         lr_decay: Lowers the rate with the number of updates.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.Adagrad([w], learning_rate=0.3)
         >>> for _ in range(10):
@@ -99,7 +99,7 @@ class ProximalAdagrad(Optimizer, nn.ProximalAdagrad):
         weight_decay: Joins the gradient. Without groups, `beta` and `gamma` names are exempt.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.ProximalAdagrad([w], learning_rate=0.5, l1=1.0)
         >>> for _ in range(10):
@@ -163,7 +163,7 @@ class FTRL(Optimizer, nn.FTRL):
         weight_decay: Joins the gradient of all parameters, including those of norm layers.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.FTRL([w], learning_rate=0.5, l1=0.1)
         >>> for _ in range(10):
@@ -233,7 +233,7 @@ class Adadelta(Optimizer, nn.Adadelta):
         weight_decay: The L2 penalty. Without groups, names with `beta` or `gamma` are exempt.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.Adadelta([w], epsilon=1e-3)
         >>> for _ in range(10):

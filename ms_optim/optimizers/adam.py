@@ -1,14 +1,13 @@
-"""Adam, AdamW and AdamWeightDecay."""
+"""Adam, AdamW, AdamWeightDecay and LazyAdam."""
 
 from mindspore import nn
 
 from ms_optim.arguments import Beta, NonNegative, Options, Params, Unpack
-from ms_optim.engine.optimizer import Optimizer
-from ms_optim.language import Functions, Scope, Settings, State, X, with_settings
+from ms_optim.cell.optimizer import Optimizer
+from ms_optim.language import Functions, Scope, Settings, State, X
 from ms_optim.optimizers import drop_in
 from ms_optim.rules.decay import decayed
 from ms_optim.rules.moments import average, corrected_direction, moment_states, update_moments
-from ms_optim.sparse.optimizer import lazy
 
 
 class Adam(Optimizer, nn.Adam):
@@ -38,7 +37,7 @@ class Adam(Optimizer, nn.Adam):
         decoupled_weight_decay: Shrink the weights by `lr * weight_decay`, and leave `g` alone.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.Adam([w], learning_rate=0.1)
         >>> for _ in range(10):
@@ -66,13 +65,11 @@ class Adam(Optimizer, nn.Adam):
         decoupled_weight_decay: bool = False,
         **options: Unpack[drop_in.Options],
     ) -> None:
-        if use_lazy is True:
-            object.__setattr__(self, "__class__", lazy(type(self)))
         super().configure(locals())
 
     _imports = drop_in.adams_moments("adam", moment1="m", moment2="v", max_exp_avg_sq="vhat")
     stock = drop_in.Stock(
-        derived=(drop_in.beta_power("beta1"), drop_in.beta_power("beta2")),
+        counters=(drop_in.beta_power("beta1"), drop_in.beta_power("beta2")),
         adds_decay=True,
         is_lazy="use_lazy",
     )
@@ -120,7 +117,7 @@ class AdamW(Optimizer):
         amsgrad: Divide by the greatest `v` so far, `opt.max_exp_avg_sq` (Reddi et al., 2018).
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.AdamW([w], learning_rate=0.1, weight_decay=0.1)
         >>> for _ in range(10):
@@ -156,8 +153,13 @@ class AdamW(Optimizer):
 
     @staticmethod
     def rule(F: Functions, p: X, g: X, s: Scope) -> X:
-        s = with_settings(s, eps_after_correction=True, decoupled_weight_decay=True)
-        return Adam.rule(F, p, g, with_settings(s, use_amsgrad=s.amsgrad, use_nesterov=False))
+        s.m = s.beta1 * s.m + (1 - s.beta1) * g
+        s.v = v = s.beta2 * s.v + (1 - s.beta2) * (g * g)
+        if s.amsgrad:
+            s.vhat = v = F.maximum(s.vhat, v)
+        root = F.sqrt(1 - s.beta2**s.t)  # Both corrections, with one division for each element.
+        direction = root / (1 - s.beta1**s.t) * s.m / (F.sqrt(v) + s.eps * root)
+        return p * (1 - s.lr * s.weight_decay) - s.lr * direction
 
 
 class AdamWeightDecay(Optimizer, nn.AdamWeightDecay):
@@ -179,7 +181,7 @@ class AdamWeightDecay(Optimizer, nn.AdamWeightDecay):
         weight_decay: Decoupled. Without groups, `beta` and `gamma` names are exempt.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.AdamWeightDecay([w], learning_rate=0.01, weight_decay=0.1)
         >>> for _ in range(10):
@@ -208,3 +210,29 @@ class AdamWeightDecay(Optimizer, nn.AdamWeightDecay):
     def rule(F: Functions, p: X, g: X, s: Scope) -> X:
         update_moments(g, s)
         return p - s.lr * (s.m / (F.sqrt(s.v) + s.eps) + s.weight_decay * p)
+
+
+class LazyAdam(Adam, nn.LazyAdam):
+    """Adam that updates only the rows that a `sparse.Embedding` looked up.
+
+    Each such row follows the equations of `Adam`, with its repeats summed into `g` and with `t`
+    counting the table's updates. Other rows keep their weights and moments, as under
+    `torch.optim.SparseAdam`. Dense parameters are updated as by `Adam`, whose arguments it takes,
+    so this is a drop-in for `mindspore.nn.LazyAdam`.
+
+    Kingma and Ba, "Adam: a method for stochastic optimization" (2015).
+
+    Examples:
+        >>> layer = ms_optim.sparse.Embedding(4, 1, embedding_table="ones")
+        >>> opt = ms_optim.LazyAdam(layer.trainable_params(), learning_rate=0.1)
+        >>> updated = opt(ms.grad(layer, None, opt.parameters)(ms.Tensor([0, 2])))
+        >>> print(layer.embedding_table.asnumpy().ravel().round(2))
+        [0.9 1.  0.9 1. ]
+    """
+
+    rule = staticmethod(Adam.rule)  # Declared here, so that checkpoints say LazyAdam.
+    stock = drop_in.Stock(
+        counters=(drop_in.beta_power("beta1", (1,)), drop_in.beta_power("beta2", (1,))),
+        adds_decay=True,
+        is_lazy=True,
+    )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from mindspore import nn
 
 from ms_optim.arguments import Beta, NonNegative, Options, Params, Unpack
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Functions, Scope, State, X
 from ms_optim.optimizers import drop_in
 from ms_optim.rules.decay import decayed
@@ -33,7 +33,7 @@ class AdaMax(Optimizer, nn.AdaMax):
         eps_in_max: Add `eps` to `|g|` instead, as torch does.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.AdaMax([w], learning_rate=0.1)
         >>> for _ in range(10):
@@ -58,7 +58,7 @@ class AdaMax(Optimizer, nn.AdaMax):
         super().configure(locals())
 
     _imports = drop_in.Imports({"exp_avg.": "m", "exp_inf.": "v"})
-    stock = drop_in.Stock(adds_decay=True, derived=(drop_in.beta_power("beta1", shape=(1,)),))
+    stock = drop_in.Stock(adds_decay=True, counters=(drop_in.beta_power("beta1", shape=(1,)),))
     states = moment_states(("moment1", "moment2"))
 
     @staticmethod
@@ -95,7 +95,7 @@ class NAdam(Optimizer):
         decoupled_weight_decay: Shrink the weights by `lr * weight_decay`, and leave `g` alone.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.NAdam([w], learning_rate=0.1)
         >>> for _ in range(10):
@@ -156,7 +156,7 @@ class RAdam(Optimizer):
         decoupled_weight_decay: Shrink the weights by `lr * weight_decay`, and leave `g` alone.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.RAdam([w], learning_rate=0.1)
         >>> for _ in range(10):

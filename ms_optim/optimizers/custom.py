@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter
 from numbers import Real
 
-from ms_optim.engine.classes import RESERVED, SUPPLIED, checked_states
-from ms_optim.engine.optimizer import Optimizer, reserved_attributes
+from ms_optim.cell.declaring import RESERVED, SUPPLIED, checked_states
+from ms_optim.cell.optimizer import Optimizer, reserved_attributes
 from ms_optim.language.functions import Functions
 from ms_optim.language.rule import Rule, Scope, State, everything
 from ms_optim.language.symbols import Symbol, TraceError, as_number
@@ -41,7 +41,7 @@ def from_rule(
             `averaged()` puts into the network.
         name: Of the class, and so in its checkpoints; the function's name in CamelCase by default.
 
-    Example:
+    Examples:
         >>> def signum(F, p, g, m, lr=1e-3, beta=0.9):
         ...     m = beta * m + (1 - beta) * g
         ...     return p - lr * F.sign(m), m

@@ -4,16 +4,15 @@ from abc import ABCMeta
 
 from mindspore import nn
 
-from ms_optim.settings.declaration import Imports, Stock, StockState
+from ms_optim.settings.declaration import Imports, Stock, StockCounter, StockState
 from ms_optim.settings.options import LossScale
 from ms_optim.settings.options import OptionsButLossScale as Options
 
-__all__ = ["Imports", "LossScale", "Options", "Stock", "StockState"]
+__all__ = ["Imports", "LossScale", "Options", "Stock", "StockCounter", "StockState"]
 
 
-def beta_power(name: str, shape: tuple[int, ...] = ()) -> StockState:
-    key = f"{name}_power"
-    return StockState(key, key, lambda now: now(name) ** now("updates"), shape)
+def beta_power(name: str, shape: tuple[int, ...] = ()) -> StockCounter:
+    return StockCounter(f"{name}_power", f"{name}_power", shape, beta=name)
 
 
 def adams_moments(*families: str, **more: str) -> Imports:

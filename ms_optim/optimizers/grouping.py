@@ -35,7 +35,7 @@ def group_by_name(params: Params, settings: Mapping[str, Settings]) -> Groups:
     Raises:
         ValueError: If a pattern matches no parameter, or only those that an earlier one took.
 
-    Example:
+    Examples:
         >>> net = nn.SequentialCell(nn.Dense(2, 2), nn.Dense(2, 1))
         >>> groups = ms_optim.group_by_name(net.trainable_params(), {"^1": {"lr": 0.1}})
         >>> for group in groups[:-1]:
@@ -69,7 +69,7 @@ def group_no_decay(params: Params, also: str | Sequence[str] = ()) -> Groups:
     Raises:
         ValueError: If a pattern matches no parameter.
 
-    Example:
+    Examples:
         >>> net = nn.SequentialCell(nn.Dense(2, 2), nn.Dense(2, 1))
         >>> groups = ms_optim.group_no_decay(net.trainable_params())
         >>> for group in groups[:-1]:
@@ -102,7 +102,7 @@ def group_by_depth(params: Params, layers: Iterable[str | nn.Cell], decay: float
     Raises:
         ValueError: If a layer has none of the parameters, or two layers have the same one.
 
-    Example:
+    Examples:
         >>> net = nn.SequentialCell(nn.Dense(2, 2), nn.Dense(2, 1))
         >>> groups = ms_optim.group_by_depth(net.trainable_params(), [net[0], net[1]], decay=0.5)
         >>> for group in groups[:-1]:

@@ -9,15 +9,14 @@ from mindspore import nn
 
 from ms_optim._mindspore import set_lars_of_boost
 from ms_optim.arguments import Beta, NonNegative, Options, Params, Positive, Unpack
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
+from ms_optim.checkpoints.saved import OPTIMIZER_KEY
 from ms_optim.language import Described, Functions, Scope, Settings, X, with_settings
 from ms_optim.optimizers import drop_in
 from ms_optim.protocols import Parameter
 from ms_optim.rules.moments import corrected_direction, moment_states, update_moments
 from ms_optim.settings import checks
 from ms_optim.settings.declaration import Declaration, arguments_of
-from ms_optim.settings.request import Request
-from ms_optim.state.saved import OPTIMIZER_KEY
 
 STOCK_LARS = nn.LARS  # `install()` replaces that name.
 
@@ -48,7 +47,7 @@ class Lamb(Optimizer, nn.Lamb):
         eps_in_norm_root: In `|u|`, though not in the step, add `eps` under the root.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.Lamb([w], learning_rate=0.1, clip_norm=1.0)
         >>> for _ in range(10):
@@ -127,14 +126,14 @@ def _scaled_by_layer(inner: Declaration, applies_to: Callable[..., bool]) -> Dec
             **arguments_of(LARS.__init__, {"self", "optimizer", "lars_filter"}),
         },
         rule=replace(inner.rule, update=rule),
-        stock=replace(inner.stock, derived=(), adds_decay=False),
+        stock=replace(inner.stock, derived=(), counters=(), adds_decay=False),
         settings_for=settings_for,
     )
 
 
 def _as_built(optimizer: Optimizer) -> tuple[list[object], Settings]:
     """`params` and keyword arguments that would build it again."""
-    request = optimizer._request
+    request = optimizer._engine.request
     arguments = {
         name: request.defaults.get(name, value) for name, value in optimizer.init_args.items()
     }
@@ -172,7 +171,7 @@ class LARS(Optimizer, nn.LARS):
         lars_filter: Given a parameter, whether to scale it. The others get no ratio and no decay.
         **options: The keywords of `ms_optim.Optimizer`; these override `optimizer`'s.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.LARS(ms_optim.Momentum([w], 1.0, 0.9), coefficient=0.01)
         >>> for _ in range(10):
@@ -195,7 +194,7 @@ class LARS(Optimizer, nn.LARS):
                 "optimizer must be another of ms_optim's, such as ms_optim.Momentum, "
                 f"got {type(optimizer).__module__}.{type(optimizer).__name__}"
             )
-        inner = optimizer._request.declaration
+        inner = optimizer._engine.request.declaration
         if "weight_decay" not in inner.arguments or {"epsilon", "coefficient"} & set(
             inner.arguments
         ):
@@ -220,16 +219,13 @@ class LARS(Optimizer, nn.LARS):
         self.load_state_dict(state, strict=False)
 
     def _declared(self) -> Declaration:
-        inner = self._inner._request.declaration
+        inner = self._inner._engine.request.declaration
         return replace(_scaled_by_layer(inner, self._filter), name=type(self).__name__)
-
-    def _read_request(self, params: object, given: Settings) -> Request:
-        return replace(super()._read_request(params, given), as_stock=self._inner._as_stock)
 
     @property
     def lars_flag(self) -> tuple[bool, ...]:
         """For each parameter, whether it is scaled."""
-        return tuple(each["is_scaled_by_layer"] for each in self._request.settings_of_each)
+        return tuple(each["is_scaled_by_layer"] for each in self._engine.request.settings_of_each)
 
     @property
     def opt(self) -> Optimizer:

@@ -10,11 +10,11 @@ import numpy as np
 from mindspore import nn
 
 from ms_optim.backends import memory, transfer
-from ms_optim.protocols import Parameter
+from ms_optim.checkpoints.saved import StateError, require_match
+from ms_optim.protocols import Parameter, table_of
 from ms_optim.rules.lbfgs import Limits, Memory, minimize
 from ms_optim.settings import checks
 from ms_optim.settings.groups import as_list, refuse_repeats
-from ms_optim.state.saved import StateError, require_match
 
 _NUMBER = checks.NON_NEGATIVE
 _START = "lbfgs.start."  # Of a parameter's run in the history.
@@ -47,7 +47,7 @@ class LBFGS(nn.Optimizer):
         history_size: How many moves are remembered.
         line_search_fn: `"strong_wolfe"`, or None for moves of a fixed length.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.LBFGS([w], line_search_fn="strong_wolfe")
         >>> first_loss = opt.step(lambda: (((w - 3) ** 2).sum(), [2 * (w - 3)]))
@@ -208,6 +208,8 @@ def _parameters(params: object) -> list[ms.Parameter]:
             raise TypeError(f"LBFGS takes Parameters, and no groups, got {type(each).__name__}")
         if each.dtype not in (ms.float32, ms.float64):
             raise TypeError(f"parameter {each.name!r} must be float32 or float64, got {each.dtype}")
+        if table_of(each) is not None:
+            raise TypeError(f"LBFGS needs whole gradients; use nn.Embedding for {each.name!r}")
         each.init_data()
     refuse_repeats(listed)
     return listed

@@ -1,7 +1,7 @@
 """AdaBelief, ADOPT, Adan and AdEMAMix."""
 
 from ms_optim.arguments import Beta, NonNegative, Options, Params, Positive, Unpack
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Functions, Scope, State, X, with_settings
 from ms_optim.rules.decay import decayed
 from ms_optim.rules.moments import (
@@ -35,7 +35,7 @@ class AdaBelief(Optimizer):
         rectify: Warm up as `RAdam` does. The authors' package has this on by default.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.AdaBelief([w], learning_rate=0.1)
         >>> for _ in range(10):
@@ -93,7 +93,7 @@ class ADOPT(Optimizer):
         clip_power: None does not clip, which is unstable where a first gradient is near 0.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.ADOPT([w], learning_rate=0.1)
         >>> for _ in range(10):
@@ -157,7 +157,7 @@ class Adan(Optimizer):
         no_prox: Decay as AdamW does, by `1 - lr * weight_decay` before the step.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.Adan([w], learning_rate=0.1)
         >>> for _ in range(10):
@@ -219,7 +219,7 @@ class AdEMAMix(Optimizer):
             of `slow` from that of `m`. The paper uses the length of the run.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.AdEMAMix([w], learning_rate=0.1)
         >>> for _ in range(10):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Annotated, Literal
 
 from ms_optim.arguments import Beta, NonNegative, Options, Params, Positive, Unpack
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Described, Functions, Scope, Settings, State, X, with_settings
 from ms_optim.optimizers.adam import AdamW
 from ms_optim.rules import newton_schulz
@@ -65,7 +65,7 @@ class Muon(Optimizer):
             a parameter of its own. A group can set it.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([[1.0, -2.0], [3.0, 1.0]], "w")
         >>> opt = ms_optim.Muon([w], learning_rate=0.05)
         >>> for _ in range(10):

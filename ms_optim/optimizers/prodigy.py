@@ -13,7 +13,7 @@ from ms_optim.arguments import (
     Scheduled,
     Unpack,
 )
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Functions, Scope, State, X, with_settings
 from ms_optim.rules.decay import decayed
 from ms_optim.rules.moments import moment_states, update_moments
@@ -50,7 +50,7 @@ class Prodigy(Optimizer):
         growth_rate: After its first rise, `d` grows by at most this factor in an update.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.Prodigy([w], d0=0.01, growth_rate=1.2)
         >>> for _ in range(5):

@@ -6,7 +6,7 @@ from typing import Annotated
 from mindspore import nn
 
 from ms_optim.arguments import Fraction, NonNegative, Params, Positive, Unpack
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Described, Functions, Scope, Settings, State, X
 from ms_optim.optimizers import drop_in
 from ms_optim.rules.moments import average
@@ -52,7 +52,7 @@ class RMSProp(Optimizer, nn.RMSProp):
         convention: Whose form to follow. The defaults of the other arguments stay MindSpore's.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.RMSProp([w], learning_rate=0.05)
         >>> for _ in range(10):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Annotated
 
 from ms_optim.arguments import Beta, NonNegative, Options, Params, Unpack
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Functions, Scope, State, X
 from ms_optim.rules.moments import average, moment_states
 from ms_optim.settings import checks
@@ -62,7 +62,7 @@ class ScheduleFreeSGD(Optimizer):
         weight_lr_power: Weighs the steps of a warm-up less in the average.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.ScheduleFreeSGD([w], learning_rate=0.1)
         >>> for _ in range(10):
@@ -123,7 +123,7 @@ class ScheduleFreeAdamW(Optimizer):
         weight_lr_power: Weighs the steps of a warm-up less in the average.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.ScheduleFreeAdamW([w], learning_rate=0.1)
         >>> for _ in range(10):

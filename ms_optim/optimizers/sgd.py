@@ -3,11 +3,11 @@
 from mindspore import nn
 
 from ms_optim.arguments import NonNegative, Options, Params, Unpack
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Functions, Scope, Settings, State, X
 from ms_optim.optimizers import drop_in
 
-_IS_UNSTARTED = drop_in.StockState("stat", "stat.", lambda now: now("updates") == 0)
+_IS_UNSTARTED = drop_in.StockState("stat", "stat.", lambda updates: updates == 0)
 
 
 class SGD(Optimizer, nn.SGD):
@@ -30,7 +30,7 @@ class SGD(Optimizer, nn.SGD):
         loss_scale: What the gradients are divided by.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.SGD([w], learning_rate=0.02, momentum=0.9)
         >>> for _ in range(10):
@@ -93,7 +93,7 @@ class Momentum(Optimizer, nn.Momentum):
         use_nesterov: Look ahead along the momentum.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.Momentum([w], learning_rate=0.02, momentum=0.9)
         >>> for _ in range(10):
@@ -146,7 +146,7 @@ class ASGD(Optimizer, nn.ASGD):
         weight_decay: The L2 penalty. Without groups, names with `beta` or `gamma` are exempt.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.ASGD([w], learning_rate=0.1, t0=5)
         >>> for _ in range(10):

@@ -6,11 +6,11 @@ from typing import Literal
 from mindspore import Tensor, ops
 
 from ms_optim.arguments import Beta, Count, Fraction, NonNegative, Options, Params, Positive, Unpack
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Functions, Scope, X
 from ms_optim.rules import stacks
 from ms_optim.rules.moments import average, moment_states
-from ms_optim.rules.sides import side_names, side_states, with_axes
+from ms_optim.rules.stacks import side_names, side_states, with_axes
 
 _M, _V = moment_states(("momentum_buffer", "graft_sq"))
 
@@ -49,7 +49,7 @@ class Shampoo(Optimizer):
         max_precondition_dim: The longest side that is preconditioned, at 8 bytes times its square.
         **options: The keywords of `ms_optim.Optimizer`. `state_dtype` applies to `m` and `v` only.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([[1.0, -2.0], [3.0, 1.0]], "w")
         >>> opt = ms_optim.Shampoo([w], learning_rate=0.1)
         >>> for _ in range(10):

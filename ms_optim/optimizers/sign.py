@@ -5,7 +5,7 @@ from typing import Annotated
 from mindspore import nn
 
 from ms_optim.arguments import Beta, NonNegative, Options, Params, Range, Unpack
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Functions, Scope, State, X
 from ms_optim.optimizers import drop_in
 from ms_optim.rules.moments import average
@@ -44,7 +44,7 @@ class Lion(Optimizer):
         weight_decay: Decoupled; applies to all parameters, including those of norm layers.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.Lion([w], learning_rate=0.05)
         >>> for _ in range(10):
@@ -95,7 +95,7 @@ class Rprop(Optimizer, nn.Rprop):
         weight_decay: The L2 penalty. Without groups, names with `beta` or `gamma` are exempt.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.Rprop([w], learning_rate=0.01)
         >>> for _ in range(10):

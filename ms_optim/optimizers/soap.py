@@ -7,12 +7,12 @@ at the start of the next, which gives the same weights with one call fewer.
 from mindspore import Tensor, ops
 
 from ms_optim.arguments import Beta, Count, NonNegative, Options, Params, Positive, Unpack
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Functions, Scope, X, with_settings
 from ms_optim.optimizers.adam import AdamW
 from ms_optim.rules import stacks
 from ms_optim.rules.moments import moment_states, update_moments
-from ms_optim.rules.sides import side_names, side_states, with_axes
+from ms_optim.rules.stacks import side_names, side_states, with_axes
 
 _qr, _sort = ops.Qr(), ops.Sort(-1, descending=True)
 
@@ -52,7 +52,7 @@ class SOAP(Optimizer):
         max_precondition_dim: The longest side that is turned, at 8 bytes times its square.
         **options: The keywords of `ms_optim.Optimizer`. `state_dtype` applies to `m` and `v` only.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([[1.0, -2.0], [3.0, 1.0]], "w")
         >>> opt = ms_optim.SOAP([w], learning_rate=0.1)
         >>> for target in range(10):

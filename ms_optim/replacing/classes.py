@@ -1,6 +1,6 @@
 """What `install()` puts under the names of `mindspore.nn`.
 
-Each is the drop-in of that name, with the stock meaning wherever the library's own differs.
+Each is the drop-in of that name, with the settings that give the stock results.
 """
 
 from __future__ import annotations
@@ -10,28 +10,18 @@ from dataclasses import replace
 
 from mindspore import nn
 
-from ms_optim.engine.optimizer import Optimizer
-from ms_optim.engine.stock import stock_class
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language.rule import Described, Settings
-from ms_optim.optimizers import (
-    adafactor,
-    adagrad,
-    adam,
-    adam_family,
-    layerwise,
-    lazy_adam,
-    rmsprop,
-    sgd,
-    sign,
-)
+from ms_optim.optimizers import adafactor, adagrad, adam, adam_family, layerwise, rmsprop, sgd, sign
 from ms_optim.optimizers.drop_in import StandsIn
 from ms_optim.schedules.base import Listed
 from ms_optim.settings.checks import WrongKindError
 from ms_optim.settings.declaration import Declaration
 from ms_optim.settings.request import Request
+from ms_optim.stock.attributes import stock_class
 
 
-class _AsStock(Optimizer):
+class _Installed(Optimizer):
     def _declared(self) -> Declaration:
         own = super()._declared()
 
@@ -40,7 +30,9 @@ class _AsStock(Optimizer):
             skipped = {"grad_centralization": False} if is_skipped else {}
             return {**own.settings_for(settings, parameter), **skipped}
 
-        return replace(own, settings_for=settings_for)
+        return replace(
+            own, settings_for=settings_for, stock=replace(own.stock, loads_rate_lists=True)
+        )
 
     def _read_request(self, params: object, given: Settings) -> Request:
         request = super()._read_request(params, given)
@@ -50,12 +42,15 @@ class _AsStock(Optimizer):
                     f"{name} must be one number, got {given[name]!r}; "
                     "to schedule it, use ms_optim's class of this name"
                 )
-        return replace(request, as_stock=True)
+        return request
+
+    def _refuse_assignment(self, name: str) -> None:
+        """A script for the stock class knows none of our keywords, so the name is its own."""
 
 
 def _in_place_of_stock(ours: type, **members: object) -> type:
     members.update(__module__=__name__, __doc__=ours.__doc__, _replaces=stock_class(ours))
-    cls = StandsIn(ours.__name__, (_AsStock, ours), members)
+    cls = StandsIn(ours.__name__, (_Installed, ours), members)
     globals()[cls.__name__] = cls  # Where pickle looks for it.
     return cls
 
@@ -75,7 +70,7 @@ _STOCK_LAMB = functools.partialmethod(
 _PLAIN = (
     *(adafactor.AdaFactor, adagrad.Adadelta, adagrad.Adagrad, adagrad.FTRL, sign.Rprop),
     *(adagrad.ProximalAdagrad, adam.Adam, adam.AdamWeightDecay, adam_family.AdaMax),
-    *(lazy_adam.LazyAdam, rmsprop.RMSProp, sgd.ASGD, sgd.Momentum, sgd.SGD),
+    *(adam.LazyAdam, rmsprop.RMSProp, sgd.ASGD, sgd.Momentum, sgd.SGD),
 )
 CLASSES = (
     *map(_in_place_of_stock, _PLAIN),

@@ -13,8 +13,8 @@ from mindspore import mint, nn
 from mindspore.experimental import optim as experimental
 
 from ms_optim import torch_style
-from ms_optim.engine import optimizer
-from ms_optim.engine.optimizer import Optimizer
+from ms_optim.cell import optimizer
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.replacing.classes import CLASSES
 
 LOGGER = logging.getLogger("ms_optim")
@@ -32,7 +32,7 @@ def install() -> None:
     their base classes. Call it before importing code that takes a class by `from ... import`; a
     warning names the modules that already have. A second call changes nothing.
 
-    Example:
+    Examples:
         >>> ms_optim.install()
         >>> opt = nn.Momentum(nn.Dense(2, 1).trainable_params(), 0.1, 0.9)
         >>> isinstance(opt, ms_optim.Optimizer)
@@ -67,7 +67,7 @@ def install() -> None:
 def uninstall() -> None:
     """Give MindSpore's names their own classes back. Optimizers that exist go on working.
 
-    Example:
+    Examples:
         >>> stock = nn.Adam
         >>> ms_optim.install()
         >>> ms_optim.uninstall()

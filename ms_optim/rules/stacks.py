@@ -6,6 +6,7 @@ Axis 0 counts the matrices, so axis 1 is a matrix's rows and axis 2 its columns.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import mindspore as ms
 import numpy as np
@@ -15,6 +16,30 @@ from mindspore.ops.operations.linalg_ops import Eigh
 from ms_optim import devices
 from ms_optim.language import Functions, X
 from ms_optim.language.nodes import Shape
+from ms_optim.language.rule import Described, Settings, State
+
+_SIDES = {1: "left", 2: "right"}
+
+
+def with_axes(settings: Settings, parameter: Described) -> Settings:
+    lengths = matrix_shape(parameter.shape) if is_matrix(parameter.shape) else ()
+    longest = settings["max_precondition_dim"]
+    return {"axes": tuple(axis for axis, length in enumerate(lengths, 1) if length <= longest)}
+
+
+def side_names(axes: tuple[int, ...], derived: str) -> list[str]:
+    """For each side its statistics, and the matrix that is derived from them."""
+    return [name for axis in axes for name in (_SIDES[axis], f"{_SIDES[axis]}_{derived}")]
+
+
+def side_states(axis: int, derived: str) -> Iterator[State]:
+    for name in side_names((axis,), derived):
+        yield State(
+            name,
+            shape=lambda shape: (matrix_shape(shape)[axis - 1],) * 2,
+            when=lambda settings: axis in settings["axes"],
+        )
+
 
 product = ops.BatchMatMul()
 first_transposed = ops.BatchMatMul(transpose_a=True)

@@ -31,7 +31,7 @@ class Schedule:
             `F.cos` in place of `if`, `min` and `math.cos`.
         description: What `repr` shows.
 
-    Example:
+    Examples:
         >>> rate = ms_optim.schedules.Schedule(lambda F, step: 1 / (1 + step), "inverse time")
         >>> print(rate([0, 1, 3]).round(3))
         [1.   0.5  0.25]

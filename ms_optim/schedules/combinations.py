@@ -7,9 +7,9 @@ from numbers import Real
 
 from ms_optim.language.functions import Functions
 from ms_optim.language.symbols import Symbol, Value
-from ms_optim.schedules.arguments import boundaries_between, listed, number
 from ms_optim.schedules.base import Named, Schedule
 from ms_optim.schedules.decays import constant
+from ms_optim.support.scalars import boundaries_between, listed, number
 
 
 def _as_schedule(name: str, value: object) -> Schedule:
@@ -27,7 +27,7 @@ def join(schedules: Sequence[Schedule | float], boundaries: Sequence[int]) -> Sc
         schedules: Each counts its own steps from 0. A number stands for a constant.
         boundaries: The steps at which the second and later ones begin.
 
-    Example:
+    Examples:
         >>> rate = ms_optim.schedules.join([0.1, ms_optim.schedules.linear(1, 0, 100)], [50])
         >>> print(rate([49, 50, 100]).round(3))
         [0.1 1.  0.5]
@@ -55,7 +55,7 @@ def scale(schedule: Schedule | float, factor: Schedule | float) -> Schedule:
         schedule: A schedule or a number.
         factor: Another one.
 
-    Example:
+    Examples:
         >>> rate = ms_optim.schedules.scale(ms_optim.schedules.linear(1, 0, 100), 10)
         >>> print(rate([0, 50]).round(3))
         [10.  5.]

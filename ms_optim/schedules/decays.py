@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from ms_optim.language.functions import Functions
 from ms_optim.language.symbols import Symbol, Value
-from ms_optim.schedules.arguments import boundaries_between, count, flag, listed, number
 from ms_optim.schedules.base import Named, Schedule
 from ms_optim.schedules.ramps import ramp, warmed_up
+from ms_optim.support.scalars import boundaries_between, count, flag, listed, number
 
 
 def constant(value: float) -> Schedule:
@@ -17,7 +17,7 @@ def constant(value: float) -> Schedule:
     Args:
         value: That value.
 
-    Example:
+    Examples:
         >>> rate = ms_optim.schedules.constant(0.1)
         >>> print(rate([0, 1000]).round(3))
         [0.1 0.1]
@@ -34,7 +34,7 @@ def linear(start: float, end: float, steps: int) -> Schedule:
         end: The value from step `steps` on.
         steps: How long the change takes.
 
-    Example:
+    Examples:
         >>> rate = ms_optim.schedules.linear(start=1, end=0, steps=100)
         >>> print(rate([0, 25, 100, 200]).round(3))
         [1.   0.75 0.   0.  ]
@@ -54,7 +54,7 @@ def polynomial(start: float, end: float, steps: int, power: float = 1.0) -> Sche
         steps: How long the change takes.
         power: Above 0; 1 gives a straight line.
 
-    Example:
+    Examples:
         >>> rate = ms_optim.schedules.polynomial(start=1, end=0, steps=100, power=2)
         >>> print(rate([0, 50, 100]).round(3))
         [1.   0.25 0.  ]
@@ -91,7 +91,7 @@ def exponential(
         burnin: The value during those; `start` by default.
         floor: The least value, during the burn-in too.
 
-    Example:
+    Examples:
         >>> rate = ms_optim.schedules.exponential(1, decay_steps=100, factor=0.5, staircase=True)
         >>> print(rate([0, 99, 100, 200]).round(3))
         [1.   1.   0.5  0.25]
@@ -120,7 +120,7 @@ def piecewise(boundaries: Sequence[int], values: Sequence[float], warmup: bool =
         values: One more than there are boundaries. The last one holds for ever.
         warmup: Move in a straight line from the first value to the second.
 
-    Example:
+    Examples:
         >>> rate = ms_optim.schedules.piecewise([100, 200], [1, 0.1, 0.01])
         >>> print(rate([99, 100, 200]).round(3))
         [1.   0.1  0.01]

@@ -6,9 +6,9 @@ import math
 
 from ms_optim.language.functions import Functions
 from ms_optim.language.symbols import Symbol, Value
-from ms_optim.schedules.arguments import count, number
 from ms_optim.schedules.base import Named, Schedule
 from ms_optim.schedules.ramps import SHAPES, ramp
+from ms_optim.support.scalars import count, number
 
 
 def _cycle_at(
@@ -41,7 +41,7 @@ def cosine_restarts(
         growth: How much longer each cycle is than the one before. Restarts are on whole steps.
         cycle_decay: What each restart multiplies the height above `end` by.
 
-    Example:
+    Examples:
         >>> rate = ms_optim.schedules.cosine_restarts(peak=1, period=100, cycle_decay=0.5)
         >>> print(rate([0, 50, 100, 150]).round(3))
         [1.   0.5  0.5  0.25]
@@ -77,7 +77,7 @@ def cyclic(
         cycle_decay: What each cycle multiplies the height by. The paper's "triangular2" is 0.5.
         step_decay: What each step multiplies the height by, as in the paper's "exp_range".
 
-    Example:
+    Examples:
         >>> rate = ms_optim.schedules.cyclic(start=0, peak=1, rise_steps=10)
         >>> print(rate([0, 10, 15, 20, 30]).round(3))
         [0.  1.  0.5 0.  1. ]

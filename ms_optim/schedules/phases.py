@@ -6,9 +6,9 @@ import itertools
 
 from ms_optim.language.functions import Functions
 from ms_optim.language.symbols import Symbol, Value
-from ms_optim.schedules.arguments import choice, count, flag, number
 from ms_optim.schedules.base import Named, Schedule
 from ms_optim.schedules.ramps import SHAPES, ramp, warmed_up
+from ms_optim.support.scalars import choice, count, flag, number
 
 
 def warmup_cosine(
@@ -30,7 +30,7 @@ def warmup_cosine(
         end: The last value.
         hold_steps: How long the peak lasts.
 
-    Example:
+    Examples:
         >>> rate = ms_optim.schedules.warmup_cosine(peak=1, warmup_steps=10, total_steps=110)
         >>> print(rate([0, 5, 10, 60, 110]).round(3))
         [0.  0.5 1.  0.5 0. ]
@@ -74,7 +74,7 @@ def warmup_stable_decay(
         end: The last value.
         shape: Of the fall: `"linear"`, `"cosine"`, or `"sqrt"` for `1 - sqrt(x)`.
 
-    Example:
+    Examples:
         >>> rate = ms_optim.schedules.warmup_stable_decay(1, 10, total_steps=100, decay_steps=20)
         >>> print(rate([5, 10, 80, 90, 100]).round(3))
         [0.5 1.  1.  0.5 0. ]
@@ -111,7 +111,7 @@ def inverse_sqrt(
         start: The value at step 0.
         timescale: `warmup_steps` by default, which gives the paper's schedule.
 
-    Example:
+    Examples:
         >>> rate = ms_optim.schedules.inverse_sqrt(peak=1, warmup_steps=100)
         >>> print(rate([50, 100, 400]).round(3))
         [0.5 1.  0.5]
@@ -152,7 +152,7 @@ def one_cycle(
         shape: Of each phase: `"cosine"`, `"linear"` or `"sqrt"`.
         three_phase: Return to `start` as fast as the value rose, and only then go to `end`.
 
-    Example:
+    Examples:
         >>> rate = ms_optim.schedules.one_cycle(peak=1, total_steps=100)
         >>> print(rate([0, 29, 99]).round(3))
         [0.04 1.   0.  ]

@@ -12,7 +12,7 @@ import numpy as np
 from mindspore import nn, ops
 from mindspore.communication import GlobalComm, get_group_size
 
-from ms_optim.schedules.arguments import choice, count, number
+from ms_optim.support.scalars import choice, count, number
 
 _ROUNDING = 1e-6  # Rates are float32.
 _LOSSES = ("loss", "eval_loss")
@@ -43,7 +43,7 @@ class ReduceOnPlateau(ms.train.Callback):
             schedule is at or below it waits.
         optimizer: By default, the one that the `Model` trains with.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.SGD([w], learning_rate=1.0)
         >>> plateau = ms_optim.schedules.ReduceOnPlateau(factor=0.5, patience=0, optimizer=opt)

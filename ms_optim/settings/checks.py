@@ -19,8 +19,8 @@ from mindspore import nn
 
 from ms_optim.language.rule import nearest as nearest
 from ms_optim.protocols import Cell, Tensor
-from ms_optim.schedules import arguments
 from ms_optim.schedules.base import Listed, Schedule
+from ms_optim.support import scalars
 
 _Choice = TypeVar("_Choice")
 Check = Callable[[str, object], object]
@@ -28,7 +28,7 @@ Scheduled = float | Schedule | Iterable[float] | Tensor | Cell  # A number, or o
 
 
 class WrongKindError(TypeError, ValueError):
-    """The stock classes raise one of these where this library's raised the other."""
+    """An argument of the wrong kind. Some stock classes raise one of these, some the other."""
 
 
 def is_numeric(value: object) -> bool:
@@ -48,7 +48,7 @@ class Range:
         includes_high: Whether `high` is itself allowed.
         fixed: Refuse lists and schedules.
 
-    Example:
+    Examples:
         >>> try:
         ...     ms_optim.arguments.Range(0, 2)("alpha", 3)
         ... except ValueError as error:
@@ -130,7 +130,7 @@ POSITIVE = Range(0, includes_low=False)
 BETA = Range(0, 1)
 FRACTION = Range(0, 1, includes_high=True)
 POSITIVE_FRACTION = Range(0, 1, includes_low=False, includes_high=True)
-flag = arguments.flag
+flag = scalars.flag
 
 
 def text(name: str, value: object) -> str:

@@ -32,16 +32,24 @@ class Argument:
 
 @dataclass(frozen=True)
 class StockState:
-    """State that the stock class keeps and that follows from ours: it is saved, and never loaded.
+    """State like each parameter, which the stock class keeps and which follows from the count.
 
-    `value(now)` can ask `now(name)` for a setting, or for the "updates" so far.
+    It is saved, and never loaded.
     """
 
     attribute: str
+    prefix: str
+    value: Callable[[int], float]
+
+
+@dataclass(frozen=True)
+class StockCounter:
+    """The Parameter in which a stock class counts its updates; see `compiler/counts.py`."""
+
+    attribute: str
     key: str
-    value: Callable[[Callable[[str], float]], float]
-    shape: Shape | None = None  # With None, there is one like each parameter; `key` is a prefix.
-    dtype: str = "float32"
+    shape: Shape = ()
+    beta: str | None = None  # The setting that it is a power of. With None, it is the count.
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,8 @@ class Stock:
     exempts_norm_layers: bool = True  # From decay, in a flat list: names with "beta" or "gamma".
     live: tuple[str, ...] = ()  # Settings that, like the rate, are Parameters to assign to.
     derived: tuple[StockState, ...] = ()
+    counters: tuple[StockCounter, ...] = ()
+    loads_rate_lists: bool = False  # A saved list of rates replaces one of the same length.
     adds_decay: bool = False  # To the gradient, through the hook `decay_weight`.
     is_lazy: bool | str = False  # It updates only a RowTensor's rows; or the flag that says so.
 
@@ -62,6 +72,9 @@ class Imports:
     prefixes: Mapping[str, str] = field(default_factory=dict)  # Theirs, and the state that it is.
     recomputed: tuple[str, ...] = ()  # Numbers that some leave out, and that follow from `t`.
     when: Callable[[Settings], bool] | None = None  # Only so does their state mean the same.
+
+    def prefixes_for(self, settings: Settings) -> Mapping[str, str]:
+        return self.prefixes if self.when is None or self.when(settings) else {}
 
 
 def _no_overrides(settings: Settings, parameter: Described) -> Settings:

@@ -29,7 +29,7 @@ class RepeatedError(ValueError, RuntimeError):
 
 
 class UnknownKeyError(KeyError, ValueError, TypeError):
-    """A KeyError, as in `mindspore.nn`, that is also the error which other bad input gives."""
+    """A wrong keyword, or key of a group. `mindspore.nn` raises each of these, by the class."""
 
     def __str__(self) -> str:
         return str(self.args[0])

@@ -25,7 +25,7 @@ class DynamicLossScale:
         backoff_factor: What it is multiplied by when a gradient holds inf or NaN.
         min_scale: The floor.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> opt = ms_optim.SGD([w], loss_scale=ms_optim.DynamicLossScale(initial=1024))
         >>> print(opt([ms.Tensor([np.inf, 0.0])]), float(opt.current_loss_scale))

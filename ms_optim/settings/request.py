@@ -13,19 +13,22 @@ from mindspore import nn
 from ms_optim import devices
 from ms_optim.compiler.rates import RATE, of_group
 from ms_optim.compiler.spec import (
+    CounterSpec,
     Fed,
     Live,
     LiveList,
     Number,
     Row,
     Spec,
+    TableSpec,
     TensorSpec,
     Variant,
     first_value,
 )
 from ms_optim.devices import FLOAT_DTYPES
+from ms_optim.language.nodes import Shape
 from ms_optim.language.rule import Settings, State
-from ms_optim.protocols import Cell, Parameter
+from ms_optim.protocols import Cell, Parameter, SparseTable, table_of
 from ms_optim.schedules.base import Listed, Schedule
 from ms_optim.settings.checks import is_numeric
 from ms_optim.settings.declaration import Declaration
@@ -40,6 +43,14 @@ from ms_optim.settings.groups import (
 from ms_optim.settings.options import OPTIONS, read_options
 
 SMALLEST_COMPRESSED = 4096  # Elements. Smaller tensors save little, and are often the touchy ones.
+
+
+@dataclass(frozen=True)
+class TableForm:
+    """A table's name and shape, for the classes whose settings depend on the parameter."""
+
+    name: str
+    shape: Shape
 
 
 class _AsMet:
@@ -61,28 +72,55 @@ class Request:
     # By the name that each had when the optimizer met it; a Cell that adopts one may rename it.
     parameters: tuple[tuple[str, Parameter], ...] = ()
     is_ordered: bool = False  # It had "order_params".
-    as_stock: bool = False  # Where a stock meaning and this library's differ, the stock one holds.
     all_live: bool = False  # Every number of every group is a Parameter to assign to.
     in_turns: bool = False  # A step may come as several calls; see compiler/turns.py.
-    hooks: frozenset[str] = frozenset()  # What a subclass supplies; see engine/hooks.py.
+    hooks: frozenset[str] = frozenset()  # What a subclass supplies; see stock/hooks.py.
 
     @functools.cached_property
     def group_of_each(self) -> list[Group]:
-        """Of two groups that list a parameter, the later counts."""
         groups = {id(each): group for group in self.groups for each in group.parameters}
         return [groups[id(parameter)] for _, parameter in self.parameters]
 
     @functools.cached_property
+    def tables(self) -> dict[int, SparseTable]:
+        """The sparse embeddings, by the positions of their handles."""
+        found = enumerate(table_of(parameter) for _, parameter in self.parameters)
+        return {position: table for position, table in found if table is not None}
+
+    @functools.cached_property
+    def tied(self) -> dict[int, int]:
+        """For each table that is a parameter too, because a layer shares it: its handle."""
+        handles = {id(table.weights): position for position, table in self.tables.items()}
+        listed = enumerate(id(parameter) for _, parameter in self.parameters)
+        return {position: handles[each] for position, each in listed if each in handles}
+
+    @functools.cached_property
+    def dense(self) -> list[int]:
+        """The positions of the parameters that are updated whole."""
+        by_rows = {*self.tables, *self.tied}
+        return [position for position in range(len(self.parameters)) if position not in by_rows]
+
+    @functools.cached_property
     def overrides_of_each(self) -> list[Settings]:
-        return [
-            group.overrides_for(each if each.name == name else _AsMet(name, each))
-            for group, (name, each) in zip(self.group_of_each, self.parameters)
-        ]
+        return list(map(self._overrides, range(len(self.parameters))))
+
+    def _overrides(self, position: int) -> Settings:
+        group, (name, parameter) = self.group_of_each[position], self.parameters[position]
+        table = self.tables.get(position)
+        if position in self.tied or (table is not None and table.has_own_rule):
+            return {}
+        if table is not None:
+            return group.overrides_for(TableForm(table.weights.name, table.weights.shape))
+        return group.overrides_for(parameter if parameter.name == name else _AsMet(name, parameter))
 
     @functools.cached_property
     def settings_of_each(self) -> list[Settings]:
         pairs = zip(self.group_of_each, self.overrides_of_each)
         return [{**group.settings, **overrides} for group, overrides in pairs]
+
+    def has_own_rule(self, position: int) -> bool:
+        """Tell whether a parameter's group has another rule than the optimizer."""
+        return self.group_of_each[position].declaration != self.declaration
 
     def has_own_rate(self, group: Group) -> bool:
         return self.all_live or "lr" in group.own
@@ -157,8 +195,7 @@ def _number(value: float | Schedule | Cell) -> Number:
 def _rate(value: float | Schedule | Cell, group: int | None) -> Number:
     if isinstance(value, Listed):
         return LiveList(of_group(RATE, group), value.values)
-    is_live = isinstance(value, float) and group is not None
-    return Live(of_group(RATE, group), first_of(value)) if is_live else _number(value)
+    return Live(of_group(RATE, group), value) if isinstance(value, float) else _number(value)
 
 
 def _row(request: Request, group: Group, settings: Settings) -> Row:
@@ -177,9 +214,31 @@ def _row(request: Request, group: Group, settings: Settings) -> Row:
     return Row(group.number, row)
 
 
-def spec_of(request: Request, ranks: int, takes_vetoes: bool) -> Spec:
-    options, rows = dict(request.options), dict[Hashable, int]()
-    tensors, table = [], list[Row]()
+def _variant_for(request: Request, position: int) -> Variant:
+    options, settings = request.options, request.settings_of_each[position]
+    name, parameter = request.parameters[position]
+    declaration = request.group_of_each[position].declaration
+    if "gradients" in request.hooks:
+        settings = {**settings, "grad_centralization": False}
+    variant, lazy = variant_of(declaration, settings), declaration.stock.is_lazy
+    dtype = FLOAT_DTYPES.get(parameter.dtype, "float32")
+    _refuse_unsafe_compression(variant, settings["state_dtype"])
+    if dtype == "float64":
+        _check_float64(name, {**options, **settings})
+    has_master = dtype in ("float16", "bfloat16") and options["master_weights"]
+    return replace(
+        variant,
+        dtype=dtype,
+        master_bits=options["master_bits"] if has_master else None,
+        state_dtype=settings["state_dtype"] if parameter.size >= SMALLEST_COMPRESSED else "float32",
+        is_lazy=settings[lazy] if isinstance(lazy, str) else lazy,
+        obeys_counters=not request.has_own_rule(position),
+    )
+
+
+def spec_of(request: Request, ranks: int, table_inputs: Mapping[int, Sequence[str]]) -> Spec:
+    """Freeze a request. `table_inputs` are what each table's row update reads."""
+    options, defaults = dict(request.options), request.defaults
     supplied = tuple(sorted(request.hooks & {"lr", "weight_decay"}))
     if "gradients" in request.hooks:  # They come unscaled, centralized and maybe decayed.
         if request.declaration.stock.adds_decay:
@@ -187,40 +246,37 @@ def spec_of(request: Request, ranks: int, takes_vetoes: bool) -> Spec:
         if isinstance(options["loss_scale"], float):
             options["loss_scale"] = 1.0
 
-    for (name, parameter), group, settings in zip(
-        request.parameters, request.group_of_each, request.settings_of_each
-    ):
-        row = rows.setdefault(name if supplied else (group.number, *settings.items()), len(rows))
-        if row == len(table):
-            table.append(_row(request, group, settings))
-        if "gradients" in request.hooks:
-            settings = {**settings, "grad_centralization": False}
-        variant, lazy = variant_of(group.declaration, settings), group.declaration.stock.is_lazy
-        dtype = FLOAT_DTYPES.get(parameter.dtype, "float32")
-        _refuse_unsafe_compression(variant, settings["state_dtype"])
-        if dtype == "float64":
-            _check_float64(name, {**options, **settings})
-        variant = replace(
-            variant,
-            dtype=dtype,
-            master_bits=options["master_bits"]
-            if dtype in ("float16", "bfloat16") and options["master_weights"]
-            else None,
-            state_dtype=settings["state_dtype"]
-            if parameter.size >= SMALLEST_COMPRESSED
-            else "float32",
-            is_lazy=settings[lazy] if isinstance(lazy, str) else lazy,
-        )
-        tensors.append(TensorSpec(name, parameter.shape, variant, row))
+    numbers, rows, row_of_each = dict[Hashable, int](), list[Row](), list[int]()
+    for position, group in enumerate(request.group_of_each):
+        settings = request.settings_of_each[position]
+        key = position if supplied else (group.number, *settings.items())
+        row_of_each.append(numbers.setdefault(key, len(numbers)))
+        if len(rows) < len(numbers):
+            rows.append(_row(request, group, settings))
+    tensors = (
+        TensorSpec(name, each.shape, _variant_for(request, position), row_of_each[position])
+        for position in request.dense
+        for name, each in [request.parameters[position]]
+    )
+    tables = (
+        TableSpec(position, row_of_each[position], tuple(names), not request.has_own_rule(position))
+        for position, names in table_inputs.items()
+    )
+    counters = (
+        CounterSpec(each.key, each.shape, _number(defaults[each.beta]) if each.beta else None)
+        for each in request.declaration.stock.counters
+    )
     return Spec(
         tuple(tensors),
-        tuple(table),
-        rate=_rate(request.defaults["lr"], None),
+        tuple(tables),
+        tuple(rows),
+        tuple(row_of_each),
+        rate=None if request.all_live else _rate(defaults["lr"], None),
+        counters=tuple(counters),
         clip_norm=options["clip_norm"] and _number(options["clip_norm"]),
         clip_value=options["clip_value"] and _number(options["clip_value"]),
         ranks=ranks,
-        takes_vetoes=takes_vetoes,
-        couples_rates=not request.as_stock,
+        takes_vetoes=bool(table_inputs) and devices.current().is_cuda,
         supplied=supplied,
         in_turns=request.in_turns or options["offload"],
         **{name: options[name] for name in ("accumulate", "loss_scale", "skip_nonfinite", "seed")},

@@ -3,7 +3,6 @@
 from ms_optim.sparse.device import DeviceTable
 from ms_optim.sparse.embedding import Embedding, HostEmbedding, split
 from ms_optim.sparse.host import HostTable
-from ms_optim.sparse.optimizer import lazy
 from ms_optim.sparse.row_adagrad import RowAdagrad
 
-__all__ = ["DeviceTable", "Embedding", "HostEmbedding", "HostTable", "RowAdagrad", "lazy", "split"]
+__all__ = ["DeviceTable", "Embedding", "HostEmbedding", "HostTable", "RowAdagrad", "split"]

@@ -13,7 +13,6 @@ from ms_optim.protocols import Tensor
 Ids = np.ndarray | Tensor | Sequence[object] | int
 
 MOST_IDS = 2**31 - 1  # The kernels number a batch's positions in 32 bits.
-SMALLEST_NORM = 1e-20  # What zero gradients count for: they still move a row that has momentum.
 _UNSIGNED = {np.dtype(np.int32): np.uint32, np.dtype(np.int64): np.uint64}
 
 

@@ -11,8 +11,8 @@ from ms_optim.backends import memory, transfer
 from ms_optim.protocols import Tensor
 from ms_optim.sparse.batches import Ids, Waiting, check_gradients, gradient_array, id_array
 from ms_optim.sparse.pages import copy_of, first_state
+from ms_optim.sparse.rows.updates import gather_rows, update_for
 from ms_optim.sparse.table import Table, weight_array
-from ms_optim.sparse.updates import gather_rows, update_for
 
 
 class DeviceTable(Table):
@@ -27,7 +27,7 @@ class DeviceTable(Table):
         backend: `"fused"`, `"primitive"` or `"auto"`.
         **settings: The class's arguments. A schedule counts calls of `update`.
 
-    Example:
+    Examples:
         >>> weights = np.ones((3, 2), np.float32)
         >>> table = ms_optim.sparse.DeviceTable(weights, ms_optim.SGD, learning_rate=0.5)
         >>> table.update([2], ms.Tensor([[1.0, 2.0]]))

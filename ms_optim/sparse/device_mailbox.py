@@ -17,8 +17,8 @@ from ms_optim.backends import cuda
 from ms_optim.backends.fused.launcher import Buffer, launcher
 from ms_optim.sparse import mailbox
 from ms_optim.sparse.batches import MOST_IDS, out_of_range
-from ms_optim.sparse.grouping import Grouping, blocks_for, laid_out, mail_kernels
 from ms_optim.sparse.mailbox import PATIENCE, TICKETS, Batch, Letter, Mailbox
+from ms_optim.sparse.rows.grouping import Grouping, blocks_for, laid_out, mail_kernels
 
 _HEADER_BYTES = 128
 _MOST_HELD = 1 << 30  # Bytes. A host that is this far ahead of the device loses nothing by waiting.
@@ -113,7 +113,7 @@ class DeviceMailbox(Mailbox):
         self._collections += 1
         kernels = [("collect", 1), ("link_window", blocks_for(most))]
         if needs_norm:
-            kernels += [("add_squares", blocks_for(most * cuda.WARP)), ("send_norm", 1)]
+            kernels.append(("add_squares", blocks_for(most * cuda.WARP)))
         for name, blocks in kernels:
             self._kernels.launch(name, blocks, stream, arguments)
 

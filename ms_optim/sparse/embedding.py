@@ -15,25 +15,29 @@ from mindspore import nn, ops
 from mindspore.common.initializer import initializer
 
 from ms_optim import devices
-from ms_optim._mindspore import may_be_differentiated, own_parameters
+from ms_optim._mindspore import own_parameters
 from ms_optim.backends import cuda, memory
 from ms_optim.backends.fallback import fused_or_none
 from ms_optim.backends.fused.launch import PythonLaunch
 from ms_optim.backends.generated import EagerCell
 from ms_optim.compiler.codecs import Plain
 from ms_optim.language.nodes import Level, Slot
+from ms_optim.protocols import table_of
 from ms_optim.settings import checks
 from ms_optim.settings.options import requested_backend
+from ms_optim.settings.request import Request
 from ms_optim.sparse.batches import id_array
 from ms_optim.sparse.callbacks import python_op
 from ms_optim.sparse.device_mailbox import DeviceMailbox
 from ms_optim.sparse.host import HostTable
 from ms_optim.sparse.mailbox import TICKETS, Mailbox
 from ms_optim.sparse.pages import copy_of
+from ms_optim.sparse.rows.updates import gather_rows
 from ms_optim.sparse.table import weight_array
-from ms_optim.sparse.updates import gather_rows
-from ms_optim.state.entries import Stored
-from ms_optim.state.windows import Window
+from ms_optim.sparse.table_step import DevicePlan, HostPlan
+from ms_optim.state.entries import StateEntry
+from ms_optim.state.views import StateView
+from ms_optim.stock.frames import may_be_differentiated
 
 _INTEGERS = (ms.int32, ms.int64)
 _Marks = tuple[bool, list[tuple[str, bool]]]  # The mode, and each Parameter's name and flag.
@@ -43,25 +47,13 @@ def _call(maker: Callable[[], Lookups]) -> Lookups:
     return maker()
 
 
-def embedding_of(parameter: object) -> Lookups | None:
-    """The embedding that a Parameter is the handle of."""
-    embedding = getattr(parameter, "_sparse_embedding", None)
-    return (
-        embedding if embedding is not None and embedding.handle is parameter else None
-    )  # A clone.
-
-
-def table_of(embedding: Lookups) -> ms.Parameter:
-    return own_parameters(embedding)["embedding_table"]
-
-
 def split(params: Iterable[ms.Parameter]) -> tuple[list[ms.Parameter], list[ms.Parameter]]:
     """Separate the Parameters that stand for sparse embeddings from the others.
 
     Args:
         params: Usually `net.trainable_params()`.
 
-    Example:
+    Examples:
         >>> net = nn.SequentialCell(ms_optim.sparse.Embedding(10, 4), nn.Dense(4, 1))
         >>> tables, others = ms_optim.sparse.split(net.trainable_params())
         >>> [each.name for each in tables], [each.name for each in others]
@@ -69,8 +61,8 @@ def split(params: Iterable[ms.Parameter]) -> tuple[list[ms.Parameter], list[ms.P
     """
     listed = list(params)
     return (
-        [each for each in listed if embedding_of(each) is not None],
-        [each for each in listed if embedding_of(each) is None],
+        [each for each in listed if table_of(each) is not None],
+        [each for each in listed if table_of(each) is None],
     )
 
 
@@ -79,6 +71,8 @@ def _indices(ids: ms.Tensor) -> ms.Tensor:
 
 
 class Post(EagerCell):
+    """Leaves a lookup's gradient rows in the mailbox, and gives their ticket."""
+
     def __init__(self, mailbox: Mailbox) -> None:
         if isinstance(mailbox, DeviceMailbox):
             op = PythonLaunch(mailbox.queue_post, (), [((TICKETS,), "float32")], ordered=False)
@@ -101,6 +95,17 @@ class Post(EagerCell):
         if isinstance(self._mailbox, DeviceMailbox):
             return self.construct(*tensors)
         return ms.Tensor.from_numpy(self._mailbox.post(*map(memory.to_numpy, tensors)))
+
+
+class _AllRows(EagerCell):
+    """Posts the gradient of a table's dense uses as one more lookup, of every row."""
+
+    def __init__(self, embedding: Lookups) -> None:
+        ids = ms.Tensor(np.arange(embedding.vocab_size, dtype=np.int32))
+        super().__init__(post=Post(embedding._mailbox), ids=ids, handle=embedding.handle)
+
+    def construct(self, gradient: ms.Tensor) -> ms.Tensor:
+        return self.post(self.ids, gradient, self.handle)
 
 
 class _Tracked(nn.Cell):
@@ -193,7 +198,14 @@ class Lookups(nn.Cell):
         self.vocab_size, self.embedding_size = shape
         self.padding_idx = padding_idx
         self.handle = ms.Parameter(ms.Tensor(np.zeros(TICKETS, np.float32)), name="handle")
-        self.handle._sparse_embedding = self
+        self.handle.sparse_table = self
+
+    @property
+    def weights(self) -> ms.Parameter:
+        return own_parameters(self)["embedding_table"]
+
+    def all_rows(self) -> EagerCell:
+        return _AllRows(self)
 
     def __getattr__(self, name: str) -> Any:
         # Made at their first use, because the device may be chosen after the network is built.
@@ -251,7 +263,7 @@ def _checked_padding(padding_idx: object, rows: int) -> int | None:
 class Embedding(Lookups):
     """A float32 table on the device. `embedding(ids)` has the shape `ids.shape + (width,)`.
 
-    Train it with `ms_optim.LazyAdam` or `ms_optim.sparse.lazy(...)`. The weights are the
+    This library's optimizers update only the rows that were looked up. The weights are the
     Parameter `embedding_table`, as in `mindspore.nn.Embedding`. It takes no `use_one_hot`.
 
     One gradient holds up to 1,023 lookups into a table, each of any size. In a graph, that size
@@ -263,11 +275,13 @@ class Embedding(Lookups):
         embedding_table: An initializer, its name, a number, or the weights to copy.
         padding_idx: A row that starts as zeros and is never updated.
 
-    Example:
+    Examples:
         >>> layer = ms_optim.sparse.Embedding(1000, 8)
         >>> layer(ms.Tensor([[3, 7, 3]])).shape
         (1, 3, 8)
     """
+
+    has_own_rule = False
 
     def __init__(
         self,
@@ -292,7 +306,7 @@ class Embedding(Lookups):
         self._connect(shape, padding_idx)
 
     def _parts(self) -> tuple[Mailbox, EagerCell]:
-        table, device = table_of(self), devices.current()
+        table, device = self.weights, devices.current()
         mailbox = fused_or_none(
             requested_backend() if device.is_cuda else "primitive",
             lambda: DeviceMailbox(table.shape, self.padding_idx, device.stream()),
@@ -311,8 +325,11 @@ class Embedding(Lookups):
             )
         return found
 
+    def plan(self, request: Request, position: int) -> DevicePlan:
+        return DevicePlan(self.weights, self._mailbox, request, position)
+
     def _maker(self) -> Callable[[], Embedding]:
-        weights = table_of(self).asnumpy()
+        weights = self.weights.asnumpy()
         return partial(
             Embedding, *weights.shape, embedding_table=weights, padding_idx=self.padding_idx
         )
@@ -350,13 +367,15 @@ class HostEmbedding(Lookups):
         table: It may be shared between processes, and updated asynchronously.
         padding_idx: A row that is never updated.
 
-    Example:
+    Examples:
         >>> weights = np.ones((3, 2), np.float32)
         >>> table = ms_optim.sparse.HostTable(weights, ms_optim.SGD, learning_rate=0.5)
         >>> layer = ms_optim.sparse.HostEmbedding(table)
         >>> print(layer(ms.Tensor([2])).asnumpy())
         [[1. 1.]]
     """
+
+    has_own_rule = True
 
     def __init__(self, table: HostTable, *, padding_idx: int | None = None) -> None:
         super().__init__()
@@ -371,14 +390,17 @@ class HostEmbedding(Lookups):
                 "embedding_table" if name == "weights" else f"table_{name}",
                 _HostArray(table, name),
             )
-            entry = Stored(
+            entry = StateEntry(
                 "", key, name, table._saved_array(name).shape, Plain(slot), {slot: place}
             )
-            self.insert_param_to_cell(key, Window.onto(entry))
+            self.insert_param_to_cell(key, StateView.onto(entry))
         self._connect(table.shape, _checked_padding(padding_idx, table.shape[0]))
 
     def _parts(self) -> tuple[Mailbox, EagerCell]:
         return Mailbox(self.table.shape, self.padding_idx), _HostRows(self.table)
+
+    def plan(self, request: Request, position: int) -> HostPlan:
+        return HostPlan(self.table, self._mailbox, request, position)
 
     def _maker(self) -> Callable[[], HostEmbedding]:
         return partial(HostEmbedding, self.table, padding_idx=self.padding_idx)

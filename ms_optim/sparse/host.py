@@ -2,18 +2,48 @@
 
 from __future__ import annotations
 
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
 import numpy as np
 
 from ms_optim.backends.fallback import fused_or_none
 from ms_optim.language.rule import Settings
 from ms_optim.protocols import Tensor
 from ms_optim.settings import checks
-from ms_optim.sparse.backlog import Backlog
 from ms_optim.sparse.batches import Ids, check_gradients, gradient_array, id_array
-from ms_optim.sparse.kernel import HostKernel, described
-from ms_optim.sparse.numpy_rows import NumpyUpdate
 from ms_optim.sparse.pages import SharedArrays, first_state, start_state
+from ms_optim.sparse.rows.kernel import HostKernel, described
+from ms_optim.sparse.rows.on_host import NumpyUpdate
 from ms_optim.sparse.table import Table, weight_array
+
+
+class Backlog:
+    """An executor's thread is joined at exit, in a child process too, so nothing is lost."""
+
+    def __init__(self) -> None:
+        self._owner: int | None = None
+
+    def submit(self, function: Callable[..., None], *arguments: object) -> None:
+        if self._owner != os.getpid():  # A forked child has none of its parent's threads.
+            self._executor = ThreadPoolExecutor(1, "ms_optim-rows")
+            self._pending: deque[Future[None]] = deque()
+            self._lock = threading.Lock()
+            self._owner = os.getpid()
+        self._pending.append(self._executor.submit(function, *arguments))
+
+    def shorten_to(self, length: int) -> None:
+        """Wait for the oldest. One that failed raises here, once."""
+        if self._owner is None or self._owner != os.getpid():
+            return
+        with self._lock:
+            while len(self._pending) > length:
+                self._pending[0].exception()  # It stays listed if Ctrl-C ends the wait.
+                self._pending.popleft().result()
+
 
 _Storage = SharedArrays | list[np.ndarray]
 _Pickled = tuple[tuple[tuple[int, ...], type, str, Settings, int], _Storage]
@@ -44,7 +74,7 @@ class HostTable(Table):
         backend: `"fused"`, `"primitive"` (NumPy here) or `"auto"`.
         **settings: The class's arguments. A schedule counts calls of `update`.
 
-    Example:
+    Examples:
         >>> weights = np.ones((3, 2), np.float32)
         >>> table = ms_optim.sparse.HostTable(weights, ms_optim.SGD, learning_rate=0.5)
         >>> table.update([0, 0], [[1, 0], [1, 1]])

@@ -19,8 +19,8 @@ TICKETS = 1024
 # Steps that unclaimed rows are kept for. A graph of several steps may post a later one's early.
 PATIENCE = 32
 DENSE_OPTIMIZER = (
-    "a dense optimizer was given a sparse embedding, and cannot train it; use "
-    "ms_optim.LazyAdam or ms_optim.sparse.lazy(...), and build the network again"
+    "an optimizer from outside ms_optim was given a sparse embedding, and cannot train it; "
+    "use one of ms_optim's, and build the network again"
 )
 TOO_MANY = (
     f"one gradient holds at most {TICKETS - 1} lookups into a table; look up many ids at once"

@@ -15,7 +15,7 @@ from typing import Protocol
 import numpy as np
 
 from ms_optim.backends import memory
-from ms_optim.sparse.rule import RowRule
+from ms_optim.sparse.rows.rule import RowRule
 
 Layout = Sequence[tuple[tuple[int, ...], str]]  # Each array's shape and dtype.
 

@@ -1,12 +1,12 @@
 """DGL-KE's optimizer."""
 
 from ms_optim.arguments import NonNegative, Options, Params, Positive, Unpack
+from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Described, Functions, Scope, Settings, State, X
-from ms_optim.sparse.optimizer import RowUpdates
-from ms_optim.sparse.rule import StandIn
+from ms_optim.settings.request import TableForm
 
 
-class RowAdagrad(RowUpdates):
+class RowAdagrad(Optimizer):
     """Adagrad with one accumulator for each row of a table, as in DGL-KE.
 
     With `g_k` the gradients that one update has for a row:
@@ -24,7 +24,7 @@ class RowAdagrad(RowUpdates):
         eps: Added to the root of `opt.accum`.
         **options: The keywords of `ms_optim.Optimizer`.
 
-    Example:
+    Examples:
         >>> layer = ms_optim.sparse.Embedding(4, 1, embedding_table="ones")
         >>> opt = ms_optim.sparse.RowAdagrad(layer.trainable_params(), learning_rate=0.1)
         >>> updated = opt(ms.grad(layer, None, opt.parameters)(ms.Tensor([0, 2])))
@@ -45,7 +45,7 @@ class RowAdagrad(RowUpdates):
 
     @staticmethod
     def settings_for(settings: Settings, parameter: Described) -> Settings:
-        if not isinstance(parameter, StandIn):
+        if not isinstance(parameter, TableForm):
             raise ValueError(
                 f"RowAdagrad updates sparse embeddings only, got the parameter {parameter.name!r}; "
                 'put that in a group with another "rule"'

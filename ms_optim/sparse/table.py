@@ -8,13 +8,14 @@ import mindspore as ms
 import numpy as np
 
 from ms_optim.backends.memory import to_numpy
+from ms_optim.checkpoints.saved import StateError
 from ms_optim.language.rule import Settings
 from ms_optim.settings.declaration import REQUIRED, declaration_of, defaults_of
 from ms_optim.settings.groups import Group, default_settings
 from ms_optim.settings.options import OPTIONS, requested_backend
+from ms_optim.settings.request import TableForm
 from ms_optim.sparse.batches import Ids, id_array
-from ms_optim.sparse.rule import StandIn, row_rule
-from ms_optim.state.checkpoint import StateError
+from ms_optim.sparse.rows.rule import row_rule
 
 
 def weight_array(weights: object) -> np.ndarray:
@@ -27,7 +28,7 @@ def weight_array(weights: object) -> np.ndarray:
     return array
 
 
-def _checked_settings(optimizer: type, given: Settings, table: StandIn) -> Settings:
+def _checked_settings(optimizer: type, given: Settings, table: TableForm) -> Settings:
     declaration = declaration_of("optimizer", optimizer)
     if options := sorted({*OPTIONS, "state_dtype"} & given.keys()):
         raise TypeError(
@@ -53,9 +54,9 @@ class Table:
     ) -> None:
         self.shape = shape
         self._requested = requested_backend(backend)
-        settings = _checked_settings(optimizer, given, StandIn("table", shape))
-        shares_t = getattr(optimizer, "_rows_share_t", False)
-        self._rule = row_rule(declaration_of("optimizer", optimizer), settings, shape, shares_t)
+        settings = _checked_settings(optimizer, given, TableForm("table", shape))
+        declaration = declaration_of("optimizer", optimizer)
+        self._rule = row_rule(declaration, settings, shape, declaration.stock.is_lazy is True)
         numbers = {**settings, "t": lambda step: step + 1}
         sources = [numbers[name] for name in self._rule.inputs]
         self._inputs = np.array([0.0 if callable(each) else each for each in sources], np.float64)

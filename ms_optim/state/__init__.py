@@ -1,1 +1,1 @@
-"""What a step keeps, by name, and its checkpoints."""
+"""What a step keeps, by name."""

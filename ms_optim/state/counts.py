@@ -1,134 +1,111 @@
-"""Each parameter's count of updates, which is the `t` of its rule.
+"""Each parameter's count of updates, on the host.
 
 The count is the parameter's own, whatever `global_step` is set to. The one exception is a run that
-is restored by hand: if a rule's state is written from outside and the count is not, the count moves
-with `global_step` until the next update.
+is restored by hand: before its first step, a parameter whose state was written, and whose count
+was not, takes `global_step` as its count.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ms_optim.backends import transfer
-from ms_optim.backends.layout import Layout
-from ms_optim.backends.region import Region
-from ms_optim.compiler.step import FOLLOWS, MISSED, UPDATES, updates_so_far
-from ms_optim.language import host, nodes
-from ms_optim.language.symbols import Symbol
-from ms_optim.state.entries import Role, Stored
+from ms_optim.compiler.counts import COUNTERS_LEFT
+from ms_optim.state.entries import Role, StateEntry
 from ms_optim.state.scalars import Scalars
 
-_STEP = nodes.load(nodes.Slot("step", nodes.Level.STEP))
-_SAMPLE = 4096  # Leading elements that tell whether an op has written to a piece of state.
 
+@dataclass
+class _Unstarted:
+    """A parameter that had taken no step when it was last looked at."""
 
-def _sample(entry: Stored) -> bytes:
-    [place] = entry.places.values()
-    assert isinstance(place, Region)
-    span = slice(place.span.start, min(place.span.stop, place.span.start + _SAMPLE))
-    return transfer.read(place.buffer, span).tobytes()
-
-
-def _decides_the_count(entry: Stored) -> bool:
-    return entry.role.is_the_rules or MISSED in entry.places
-
-
-def _is_watched(entry: Stored) -> bool:
-    """State that all tensors share moves while one's count stands still, so it tells nothing."""
-    return _decides_the_count(entry) and entry.is_aliased and not entry.is_common
+    count: int = 0  # What it was left with. Any other was written, or is a step's.
+    was_written: bool = False
+    is_watched: bool = True  # Ops write past Python, so its state is compared with the first value.
 
 
 class Counts:
-    def __init__(self, layout: Layout, scalars: Scalars, new: Iterable[Stored]) -> None:
-        """`new` is state that still has its first value."""
-        self._layout, self._scalars = layout, scalars
-        self._given: dict[int, int] = {}  # Counts that were themselves written.
-        self._shown: dict[int, int] = {}  # Counts that were handed out, as they were then.
-        self._may_follow = True
-        # Ops write past Python. So state that is new or was handed out is compared, before the
-        # next step, with what it held at that count: its first value, or a sample.
-        self.watched: dict[Stored, tuple[int, bytes | None]] = {
-            entry: (0, None) for entry in new if _is_watched(entry) and MISSED not in entry.places
-        }
+    """`counters` has the stock class's own, each with the beta that it is a power of, or None."""
 
-    def _own(self, member: int) -> int:
-        return int(self._layout.region(member, UPDATES).read()[0])
+    def __init__(
+        self,
+        entries: Iterable[StateEntry],
+        scalars: Scalars,
+        counters: Mapping[str, float | None],
+        earlier: Counts | None,
+    ) -> None:
+        self._scalars, self._counters, self._is_due = scalars, counters, True
+        self._counts: dict[int, StateEntry] = {}
+        self._state: dict[int, list[StateEntry]] = defaultdict(list)
+        for entry in entries:
+            if entry.role is Role.COUNT:
+                self._counts[entry.position] = entry
+            elif entry.role.is_the_rules and entry.is_aliased and not entry.is_common:
+                self._state[entry.position].append(entry)
+        new = self._counts.keys() - (earlier._counts if earlier else {})
+        self._unstarted: dict[int, _Unstarted] = {position: _Unstarted() for position in new}
+        if earlier:
+            self._unstarted.update({p: replace(each) for p, each in earlier._unstarted.items()})
 
-    def now(self) -> np.ndarray:
-        """Of every parameter, as the next step will find them."""
-        self._notice_writes()
-        given = {nodes.load(slot): self._layout.column(slot) for slot in (UPDATES, MISSED, FOLLOWS)}
-        step = {_STEP: float(self._scalars.global_step)}
-        return host.evaluate(updates_so_far(Symbol(_STEP)).node, {**given, **step}).astype(np.int32)
-
-    def of(self, member: int) -> int:
-        self.settle()
-        return self._own(member)
-
-    def settle(self) -> None:
-        """Bring the stored counts up to date, for a reader."""
-        self._notice_writes()
-        if self._may_follow:
-            self._may_follow = bool(self._layout.column(FOLLOWS).any())
-            counts = self.now()
-            self._layout.set_column(UPDATES, counts)
-            self._shown = {member: int(counts[member]) for member in self._shown}
+    def of(self, position: int) -> int:
+        """Return the count that a parameter's next step will find."""
+        if position in self._unstarted:
+            self._settle(position, self._scalars.global_step)
+        return int(self._counts[position].read()) if position in self._counts else 0
 
     def before_a_step(self) -> None:
-        self._notice_writes()
-        self.watched, self._shown = {}, {}
+        if self._is_due:
+            step, self._is_due = self._scalars.global_step, False
+            for position, each in list(self._unstarted.items()):
+                self._settle(position, step)
+                each.was_written = each.is_watched = False
 
-    def loaded(self, counts: np.ndarray) -> None:
-        self._layout.set_column(UPDATES, counts)
-        self._layout.set_column(MISSED, self._scalars.global_step - counts)
-        self._layout.set_column(FOLLOWS, np.zeros_like(counts))
-        self.watched, self._given, self._shown = {}, {}, {}
-
-    def handed_out(self, entry: Stored) -> None:
+    def written(self, entry: StateEntry) -> None:
+        """Take note that the user has written an entry."""
         if entry.role is Role.COUNT:
-            self._shown.setdefault(entry.member, self._own(entry.member))
-        elif _is_watched(entry):
-            count = self._own(entry.member)
-            if self.watched.get(entry, (None,))[0] != count:
-                self.watched[entry] = count, _sample(entry)
+            self.given([entry.position])
+        elif entry.role.is_the_rules and entry.position in self._unstarted:
+            self._unstarted[entry.position].was_written = self._is_due = True
+            self._settle(entry.position, self._scalars.global_step)
 
-    def written(self, entry: Stored) -> None:
-        if entry.role is Role.COUNT:
-            self._take_as_given(entry.member)
-        elif _decides_the_count(entry):
-            self._follow(entry.member, self._given.get(entry.member) != self._own(entry.member))
+    def given(self, positions: Iterable[int]) -> None:
+        """Take note that these parameters' counts were written or loaded."""
+        for position in positions:
+            self._unstarted.pop(position, None)
+            self._show_in_counters(position)
 
-    def _take_as_given(self, member: int) -> None:
-        self._given[member] = self._shown[member] = self._own(member)
-        self._follow(member, False)
+    def accept_counters(self) -> None:
+        """Keep the next step from taking the counters' values for a new count."""
+        if self._counters:
+            transfer.write(self._scalars[COUNTERS_LEFT], self._sum_of_counters())
 
-    def _follow(self, member: int, follows: bool) -> None:
-        self._layout.region(member, FOLLOWS).write(np.array([follows], np.int32))
-        self._may_follow |= follows
-
-    def _notice_writes(self) -> None:
-        if not (self.watched or self._shown):
+    def _settle(self, position: int, step: int) -> None:
+        each, count = self._unstarted[position], self._counts[position]
+        if step == each.count:
             return
-        counts = self._layout.column(UPDATES)
-        for member in [member for member, count in self._shown.items() if count != counts[member]]:
-            self._take_as_given(member)
-        if self._scalars.global_step == self._last_step(counts):  # Following would change nothing.
-            return
-        watched = {e: was for e, (count, was) in self.watched.items() if count == counts[e.member]}
-        changed = {
-            entry
-            for entry, was in watched.items()
-            if (np.any(entry.read() != entry.first) if was is None else _sample(entry) != was)
-        }
-        # A sample can miss a change, but a run is not taken back for some of its layers only.
-        for entry in watched if changed else ():
-            if entry in changed or counts[entry.member]:
-                self.written(entry)
-                del self.watched[entry]
+        watched = self._state[position] if each.is_watched else ()
+        if count.read() != each.count:
+            del self._unstarted[position]
+        elif each.was_written or any(np.any(entry.read() != entry.first) for entry in watched):
+            each.count = max(step, 0)
+            count.write(each.count)
+            self._show_in_counters(position)
 
-    def _last_step(self, counts: np.ndarray) -> int | None:
-        """`global_step` after the last update, unless `missed_steps` has been written since."""
-        steps = set((counts + self._layout.column(MISSED)).tolist())
-        return steps.pop() if len(steps) == 1 else None
+    def _show_in_counters(self, position: int) -> None:
+        """The first parameter's count stands for all, unless the counters were written too."""
+        if not self._counters or position != min(self._counts):
+            return
+        if self._sum_of_counters() == self._scalars[COUNTERS_LEFT].asnumpy():
+            count = int(self._counts[position].read())
+            for name, beta in self._counters.items():
+                power = count if beta is None else float(np.float32(beta)) ** count
+                transfer.write(self._scalars[name], power)
+            self.accept_counters()
+
+    def _sum_of_counters(self) -> np.ndarray:
+        total = sum(self._scalars[name].asnumpy().item() for name in self._counters)
+        return np.array(total, self._scalars.initial[COUNTERS_LEFT].dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
@@ -12,13 +12,55 @@ import mindspore as ms
 import numpy as np
 
 from ms_optim.backends import memory
-from ms_optim.compiler.codecs import Codec, Plain, Split
-from ms_optim.compiler.program import Runs
-from ms_optim.language.nodes import Shape, Slot
-from ms_optim.state import coding
+from ms_optim.compiler.codecs import Codec, Plain, Split, weight_slot
+from ms_optim.compiler.counts import COUNT
+from ms_optim.compiler.program import Runs, StateSpec
+from ms_optim.language import host, nodes
+from ms_optim.language.nodes import BLOCK, Level, Shape, Slot
+from ms_optim.language.symbols import as_number, read
+
+_WRITTEN = read(Slot("written", Level.ELEMENT))
+_PART = 512 * BLOCK
 
 
-class Place(Protocol):
+def _parts(count: int) -> Iterator[slice]:
+    return (slice(start, start + _PART) for start in range(0, count, _PART))
+
+
+def decoded(codec: Codec, arrays: Sequence[np.ndarray], weight: np.ndarray | None) -> np.ndarray:
+    """`arrays` has one for each slot. A split master needs its `weight` too."""
+    held, root = dict(zip(codec.slots, arrays)), codec.decode().node
+    if isinstance(codec, Split):
+        assert weight is not None
+        held[weight_slot(codec.dtype)] = weight
+    result = np.empty(arrays[0].size, np.float32)
+    for part in _parts(result.size):
+        blocks = slice(part.start // BLOCK, part.stop // BLOCK)
+        given = {
+            nodes.load(slot): np.repeat(array[blocks], BLOCK)[: result[part].size]
+            if slot.per_block
+            else memory.to_numpy(array[part]).astype(np.float32)
+            for slot, array in held.items()
+        }
+        result[part] = host.evaluate(root, given)
+    return result
+
+
+def encoded(codec: Codec, flat: np.ndarray) -> list[np.ndarray]:
+    """An array for each slot, rounded to the nearest."""
+    if isinstance(codec, Plain) or not flat.size:
+        return [memory.from_float32(flat, slot.dtype) for slot in codec.slots]
+    writes = [(slot, as_number(value)) for slot, value in codec.encode(_WRITTEN, None)]
+    done: list[list[np.ndarray]] = [[] for _ in writes]
+    for part in _parts(flat.size):
+        for (slot, value), pieces in zip(writes, done):
+            values = host.evaluate(value, {_WRITTEN.node: flat[part]})
+            with np.errstate(invalid="ignore"):  # A weight that is NaN may have any byte beside it.
+                pieces.append(values[:: BLOCK if slot.per_block else 1].astype(slot.dtype))
+    return list(map(np.concatenate, done))
+
+
+class Storage(Protocol):
     """Where a slot's values lie, flattened: a `Region`, or an array of a host table."""
 
     @property
@@ -46,8 +88,22 @@ class Role(Enum):
         return self in (Role.RULE, Role.LATE, Role.RECOMPUTED)
 
 
+def role_and_aliases(
+    spec: StateSpec, prefixes: Mapping[str, str], recomputed: Container[str]
+) -> tuple[Role, tuple[str, ...]]:
+    """Return a state's role, and which of other libraries' `prefixes` are its own."""
+    state = spec.state
+    if not spec.is_the_rules:
+        saved = Role.COUNT if spec is COUNT else Role.OPTION
+        return saved if spec.is_saved else Role.UNSAVED, ()
+    aliases = tuple(prefix for prefix, name in prefixes.items() if name == state.name)
+    if state.name in recomputed:
+        return Role.RECOMPUTED, aliases
+    return Role.LATE if state.when and not state.shape else Role.RULE, aliases
+
+
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StateEntry:
     """State that a step reads and writes. Compressed state appears as float32."""
 
     prefix: str
@@ -55,15 +111,14 @@ class Stored:
     attribute: str
     shape: Shape
     codec: Codec
-    places: Mapping[Slot, Place]
-    member: int = 0
+    places: Mapping[Slot, Storage]
+    position: int = 0  # Of its parameter among the optimizer's.
     initial: Callable[[], np.ndarray | float] = float
     role: Role = Role.OPTION
     aliases: tuple[str, ...] = ()  # Its prefixes in other libraries' checkpoints.
     is_common: bool = False  # All tensors of its rule hold the same value.
     runs: Runs = ()  # Of sharded state: the part that each rank keeps.
     rank: int = 0
-    is_alone = False
 
     @property
     def key(self) -> str:
@@ -75,7 +130,7 @@ class Stored:
 
     @property
     def is_aliased(self) -> bool:
-        """Whether ops can write to it through its Window."""
+        """Whether ops can write to it through its StateView."""
         return self.is_shared and not self.runs
 
     @property
@@ -124,13 +179,13 @@ class Stored:
             return views[0]
         # A master starts as its weight, so that is where a split one finds it.
         weight = np.reshape(self.initial(), -1)[self.own] if isinstance(self.codec, Split) else None
-        return coding.decoded(self.codec, views, weight)
+        return decoded(self.codec, views, weight)
 
     def write_own(self, flat: np.ndarray) -> None:
-        for slot, values in zip(self.codec.slots, coding.encoded(self.codec, flat)):
+        for slot, values in zip(self.codec.slots, encoded(self.codec, flat)):
             self.places[slot].write(values)
 
-    def take_over(self, earlier: Stored) -> None:
+    def take_over(self, earlier: StateEntry) -> None:
         """Into new buffers. Where it can, it makes no float32 copy and leaves zeros untouched."""
         if earlier.codec != self.codec:
             return self.write_own(earlier.read_own())
@@ -141,8 +196,8 @@ class Stored:
 
 
 @dataclass(frozen=True, eq=False)
-class Derived:
-    """State that a stock optimizer keeps and we compute: it is saved, and loading ignores it."""
+class DerivedEntry:
+    """A value that checkpoints hold and that follows from the state, so loading ignores it."""
 
     key: str
     attribute: str
@@ -150,8 +205,7 @@ class Derived:
     dtype: str
     compute: Callable[[], np.ndarray | float]
     check: Callable[[np.ndarray], object] = id  # Of a value that is written to it.
-    is_alone: bool = False  # Its attribute is this one Parameter, and no tuple of them.
-    is_aliased, runs, member, role = False, (), 0, Role.OPTION
+    is_aliased, runs, position, role = False, (), 0, Role.OPTION
 
     def on_device(self) -> None:
         return None

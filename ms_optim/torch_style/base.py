@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -10,16 +10,48 @@ from typing import ClassVar
 
 import mindspore as ms
 
-from ms_optim.engine.loading import Loading
-from ms_optim.engine.optimizer import Gradients, Optimizer
+from ms_optim.cell.optimizer import Gradients, Optimizer
+from ms_optim.checkpoints.loading import Loading
 from ms_optim.language.rule import Settings
 from ms_optim.protocols import Tensor
 from ms_optim.settings import checks
-from ms_optim.settings.declaration import Argument, Declaration, Stock, StockState
+from ms_optim.settings.declaration import Argument, Declaration, Stock, StockCounter
 from ms_optim.settings.groups import UnknownKeyError, as_list
 from ms_optim.settings.options import MODIFIERS
 from ms_optim.settings.request import Request
-from ms_optim.torch_style.groups import ParamGroup
+
+Changes = Mapping[str, object] | Iterable[tuple[str, object]]
+
+
+class ParamGroup(dict[str, object]):
+    """A dict whose changes reach the optimizer. `apply(changes)` takes them all, or raises."""
+
+    def __init__(self, apply: Callable[[dict[str, object]], None], items: Changes) -> None:
+        super().__init__(items)
+        self._apply = apply
+
+    def update(self, changes: Changes = (), /, **more: object) -> None:  # type: ignore[override]
+        self._apply(dict(changes, **more))
+
+    def __setitem__(self, key: str, value: object) -> None:
+        self.update({key: value})
+
+    def __ior__(self, changes: Changes) -> ParamGroup:  # type: ignore[override, misc]
+        self.update(changes)
+        return self
+
+    def setdefault(self, key: str, default: object = None) -> object:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def show(self, items: Changes) -> None:
+        """What the optimizer holds now."""
+        super().update(items)
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, object]]]:
+        return dict, (dict(self),)
+
 
 _UNSET = 0.0  # Of `initial_lr`, which schedulers put into a group, and checkpoints keep.
 
@@ -42,14 +74,12 @@ class TorchStyle(Optimizer):
             for each in states
         )
         aliases = {each.prefix or f"{each.name}.": each.name for each in states}
-        derived = [each for each in own.stock.derived if each.shape is None]
-        if name := self._count_name:
-            derived.append(StockState(name, name, lambda now: now("updates"), (), "int32"))
+        counters = (StockCounter(name, name),) if (name := self._count_name) else ()
         return replace(
             own,
             arguments={**own.arguments, "initial_lr": Argument(checks.NON_NEGATIVE, _UNSET)},
             rule=replace(own.rule, states=renamed),
-            stock=Stock(exempts_norm_layers=False, derived=tuple(derived)),
+            stock=Stock(exempts_norm_layers=False, derived=own.stock.derived, counters=counters),
             imports=replace(own.imports, prefixes={**own.imports.prefixes, **aliases}),
         )
 
@@ -62,11 +92,11 @@ class TorchStyle(Optimizer):
         groups = listed if listed and isinstance(listed[0], Mapping) else [{"params": listed}]
         settings = {**self._fixed, **arguments["options"], **self._translated(defaults)}
         settings["learning_rate"] = settings.pop("lr")
-        Optimizer.__init__(self, list(map(self._as_our_group, groups)), settings)
+        Optimizer.__init__(self, list(map(self._as_our_group, groups)), **settings)
         self._show_groups(groups)
 
     def _read_request(self, params: object, given: Settings) -> Request:
-        return replace(super()._read_request(params, given), as_stock=True, all_live=True)
+        return replace(super()._read_request(params, given), all_live=True)
 
     def _translated(self, given: Mapping[str, object]) -> dict[str, object]:
         """By our names, and checked. Any other key is the user's own, as torch allows."""
@@ -74,7 +104,7 @@ class TorchStyle(Optimizer):
         for key, value in given.items():
             names = self._names.get(key, key)
             if isinstance(names, str):
-                pairs: Iterable[tuple[str, object]] = [(names, value)] * (names in known)
+                pairs: Iterable[tuple[str, object]] = [(names, value)] if names in known else []
             elif not isinstance(value, Sequence) or len(value) != 2:
                 raise checks.WrongKindError(f"{key} must be two numbers, got {value!r}")
             else:
@@ -107,8 +137,8 @@ class TorchStyle(Optimizer):
         shown = self.__dict__.setdefault("param_groups", [])
         for given in added:
             shown.append(ParamGroup(partial(self._change, len(shown)), {**self.defaults, **given}))
-        rates = self._assembled.rates
-        for group, ours in zip(shown, self._request.groups):
+        rates = self._engine.rates
+        for group, ours in zip(shown, self._engine.request.groups):
             now = {**ours.settings, **rates.numbers_of(ours)}
             group.show({"params": list(ours.parameters)})
             for key in group.keys() - {"lr"} | {"initial_lr"} if ours.parameters else ():
@@ -127,26 +157,31 @@ class TorchStyle(Optimizer):
         )
 
     def _change(self, index: int, changes: dict[str, object]) -> None:
-        group, ours = self.param_groups[index], self._request.groups[index]
+        group, ours = self.param_groups[index], self._engine.request.groups[index]
         if "params" in changes and list(map(id, as_list("params", changes["params"]))) != list(
             map(id, ours.parameters)
         ):
             raise ValueError("a group keeps its parameters; add others with add_param_group")
-        settings, rates = self._translated(changes), self._assembled.rates
+        settings, rates = self._translated(changes), self._engine.rates
         numbers = {name: value for name, value in settings.items() if isinstance(value, float)}
-        request = self._request.with_settings({**rates.numbers_of(ours), **settings}, ours.number)
+        request = self._engine.request.with_settings(
+            {**rates.numbers_of(ours), **settings}, ours.number
+        )
         # A flag, such as `amsgrad`, chooses other code.
         if any(ours.settings[name] != settings[name] for name in settings.keys() - numbers.keys()):
             self._rebuild(request)
-        self._assembled.rates.set_numbers(ours, numbers)
+        self._engine.rates.set_numbers(ours, numbers)
         group.show({key: value for key, value in changes.items() if key not in ("lr", "params")})
         if "initial_lr" in changes:
             group.show({"initial_lr": settings["initial_lr"]})
         if "lr" in changes and not ours.parameters:
             group["lr"].set_data(settings["lr"])
 
-    def _set_setting(self, name: str, value: object) -> None:
+    def _change_setting(self, name: str, value: object) -> None:
         raise AttributeError(f"set {name} through param_groups")
+
+    def _refuse_assignment(self, name: str) -> None:
+        """As in torch, the settings are in `param_groups`, and attributes are the user's own."""
 
     def add_param_group(self, param_group: Mapping[str, object]) -> None:
         """Add parameters, with settings of their own. Their gradients go last."""
@@ -164,10 +199,10 @@ class TorchStyle(Optimizer):
     def state(self) -> dict[ms.Parameter, dict[str, ms.Parameter]]:
         """Each parameter's state, by name."""
         state: dict[ms.Parameter, dict[str, ms.Parameter]] = {each: {} for each in self.parameters}
-        for entry in self._assembled.stored:
+        for entry in self._engine.entries:
             if entry.role.is_the_rules:
-                window = self._assembled.windows[entry.key].handed_out()
-                state[self.parameters[entry.member]][entry.attribute] = window
+                view = self._state.views[entry.key].refreshed()
+                state[self.parameters[entry.position]][entry.attribute] = view
         return state
 
     def _prepare_loading(self, state: object, *args: object, **kwargs: object) -> Loading:

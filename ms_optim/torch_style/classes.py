@@ -20,7 +20,7 @@ _BETAS = {"betas": ("beta1", "beta2")}
 class SGD(TorchStyle, sgd.SGD, stock.SGD):
     """`ms_optim.SGD` with the arguments, defaults and results of `torch.optim.SGD`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> updated = ms_optim.torch_style.SGD([w], lr=0.1, momentum=0.9).step([2 * w])
         >>> print(w.asnumpy().round(2))
@@ -47,7 +47,7 @@ class SGD(TorchStyle, sgd.SGD, stock.SGD):
 class Adam(TorchStyle, adam.Adam, stock.Adam):
     """`ms_optim.Adam` with the arguments, defaults and results of `torch.optim.Adam`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> updated = ms_optim.torch_style.Adam([w], lr=0.1).step([2 * w])
         >>> print(w.asnumpy().round(2))
@@ -77,7 +77,7 @@ class Adam(TorchStyle, adam.Adam, stock.Adam):
 class AdamW(TorchStyle, adam.AdamW, stock.AdamW):
     """`ms_optim.AdamW` with the arguments, defaults and results of `torch.optim.AdamW`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> updated = ms_optim.torch_style.AdamW([w], lr=0.1).step([2 * w])
         >>> print(w.asnumpy().round(2))
@@ -105,7 +105,7 @@ class AdamW(TorchStyle, adam.AdamW, stock.AdamW):
 class FusedAdamW(AdamW):
     """`torch_style.AdamW`, under the name that `mindspore.mint.optim` has for a fused one.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> updated = ms_optim.torch_style.FusedAdamW([w], lr=0.1).step([2 * w])
         >>> print(w.asnumpy().round(2))
@@ -116,7 +116,7 @@ class FusedAdamW(AdamW):
 class Adamax(TorchStyle, adam_family.AdaMax, stock.Adamax):
     """`ms_optim.AdaMax` with the arguments, defaults and results of `torch.optim.Adamax`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> updated = ms_optim.torch_style.Adamax([w], lr=0.1).step([2 * w])
         >>> print(w.asnumpy().round(2))
@@ -144,7 +144,7 @@ class Adamax(TorchStyle, adam_family.AdaMax, stock.Adamax):
 class NAdam(TorchStyle, adam_family.NAdam, stock.NAdam):
     """`ms_optim.NAdam` with the arguments, defaults and results of `torch.optim.NAdam`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> updated = ms_optim.torch_style.NAdam([w], lr=0.1).step([2 * w])
         >>> print(w.asnumpy().round(2))
@@ -172,7 +172,7 @@ class NAdam(TorchStyle, adam_family.NAdam, stock.NAdam):
 class RAdam(TorchStyle, adam_family.RAdam, stock.RAdam):
     """`ms_optim.RAdam` with the arguments, defaults and results of `torch.optim.RAdam`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> updated = ms_optim.torch_style.RAdam([w], lr=0.1).step([2 * w])
         >>> print(w.asnumpy().round(2))
@@ -199,7 +199,7 @@ class RAdam(TorchStyle, adam_family.RAdam, stock.RAdam):
 class ASGD(TorchStyle, sgd.ASGD, stock.ASGD):
     """`ms_optim.ASGD` with the arguments, defaults and results of `torch.optim.ASGD`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> updated = ms_optim.torch_style.ASGD([w], lr=0.1).step([2 * w])
         >>> print(w.asnumpy().round(2))
@@ -225,7 +225,7 @@ class ASGD(TorchStyle, sgd.ASGD, stock.ASGD):
 class Adagrad(TorchStyle, adagrad.Adagrad, stock.Adagrad):
     """`ms_optim.Adagrad` with the arguments, defaults and results of `torch.optim.Adagrad`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> updated = ms_optim.torch_style.Adagrad([w], lr=0.1).step([2 * w])
         >>> print(w.asnumpy().round(2))
@@ -253,7 +253,7 @@ class Adagrad(TorchStyle, adagrad.Adagrad, stock.Adagrad):
 class Adadelta(TorchStyle, adagrad.Adadelta, stock.Adadelta):
     """`ms_optim.Adadelta` with the arguments, defaults and results of `torch.optim.Adadelta`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> updated = ms_optim.torch_style.Adadelta([w], eps=1e-2).step([2 * w])
         >>> print(w.asnumpy().round(2))
@@ -280,7 +280,7 @@ class Adadelta(TorchStyle, adagrad.Adadelta, stock.Adadelta):
 class RMSprop(TorchStyle, rmsprop.RMSProp, stock.RMSprop):
     """`ms_optim.RMSProp` with the arguments, defaults and results of `torch.optim.RMSprop`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> updated = ms_optim.torch_style.RMSprop([w], lr=0.01).step([2 * w])
         >>> print(w.asnumpy().round(2))
@@ -310,7 +310,7 @@ class RMSprop(TorchStyle, rmsprop.RMSProp, stock.RMSprop):
 class Rprop(TorchStyle, sign.Rprop, stock.Rprop):
     """`ms_optim.Rprop` with the arguments, defaults and results of `torch.optim.Rprop`.
 
-    Example:
+    Examples:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> updated = ms_optim.torch_style.Rprop([w], lr=0.1).step([2 * w])
         >>> print(w.asnumpy().round(2))

@@ -14,7 +14,7 @@ import mindspore as ms
 from mindspore import ops
 from mindspore.experimental.optim import lr_scheduler as stock
 
-from ms_optim.state.saved import require_match
+from ms_optim.checkpoints.saved import require_match
 
 Factor = Callable[[int], float]
 
@@ -65,7 +65,7 @@ def _of_whole_epoch(factor: Factor) -> Factor:
 class LRScheduler(_Saving, stock.LRScheduler):
     """The base for a scheduler of your own, which defines `get_lr()`.
 
-    Example:
+    Examples:
         >>> from ms_optim.torch_style import SGD, lr_scheduler
         >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
         >>> class Halved(lr_scheduler.LRScheduler):
@@ -81,7 +81,7 @@ class LRScheduler(_Saving, stock.LRScheduler):
 class LambdaLR(_Saving, stock.LambdaLR):
     """The first rate times `lr_lambda(epoch)`: any function of an int, or one for each group.
 
-    Example:
+    Examples:
         >>> from ms_optim.torch_style import SGD, lr_scheduler
         >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
         >>> scheduler = lr_scheduler.LambdaLR(opt, lambda epoch: [1, 0.5][epoch])
@@ -99,7 +99,7 @@ class LambdaLR(_Saving, stock.LambdaLR):
 class MultiplicativeLR(_Saving, stock.MultiplicativeLR):
     """The last rate times `lr_lambda(epoch)`: any function of an int, or one for each group.
 
-    Example:
+    Examples:
         >>> from ms_optim.torch_style import SGD, lr_scheduler
         >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
         >>> scheduler = lr_scheduler.MultiplicativeLR(opt, lambda epoch: 0.5)
@@ -117,7 +117,7 @@ class MultiplicativeLR(_Saving, stock.MultiplicativeLR):
 class MultiStepLR(_Saving, stock.MultiStepLR):
     """Multiplies the rate by `gamma` at each of `milestones`.
 
-    Example:
+    Examples:
         >>> from ms_optim.torch_style import SGD, lr_scheduler
         >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
         >>> scheduler = lr_scheduler.MultiStepLR(opt, milestones=[1], gamma=0.5)
@@ -135,7 +135,7 @@ class MultiStepLR(_Saving, stock.MultiStepLR):
 class CosineAnnealingWarmRestarts(_Saving, stock.CosineAnnealingWarmRestarts):
     """Cosine decays of `T_0`, `T_0 * T_mult` and more epochs.
 
-    Example:
+    Examples:
         >>> from ms_optim.torch_style import SGD, lr_scheduler
         >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
         >>> scheduler = lr_scheduler.CosineAnnealingWarmRestarts(opt, T_0=2)
@@ -154,7 +154,7 @@ class CosineAnnealingWarmRestarts(_Saving, stock.CosineAnnealingWarmRestarts):
 class ConstantLR(_Saving, stock.ConstantLR):
     """Multiplies the rate by `factor` for the first `total_iters` epochs.
 
-    Example:
+    Examples:
         >>> from ms_optim.torch_style import SGD, lr_scheduler
         >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
         >>> scheduler = lr_scheduler.ConstantLR(opt, factor=0.5, total_iters=2)
@@ -167,7 +167,7 @@ class ConstantLR(_Saving, stock.ConstantLR):
 class CosineAnnealingLR(_Saving, stock.CosineAnnealingLR):
     """Half a cosine down to `eta_min` in `T_max` epochs.
 
-    Example:
+    Examples:
         >>> from ms_optim.torch_style import SGD, lr_scheduler
         >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
         >>> scheduler = lr_scheduler.CosineAnnealingLR(opt, T_max=2)
@@ -180,7 +180,7 @@ class CosineAnnealingLR(_Saving, stock.CosineAnnealingLR):
 class CyclicLR(_Saving, stock.CyclicLR):
     """Triangles between `base_lr` and `max_lr`. It does not cycle the momentum.
 
-    Example:
+    Examples:
         >>> from ms_optim.torch_style import SGD, lr_scheduler
         >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
         >>> scheduler = lr_scheduler.CyclicLR(opt, base_lr=0.5, max_lr=1.0, step_size_up=2)
@@ -193,7 +193,7 @@ class CyclicLR(_Saving, stock.CyclicLR):
 class ExponentialLR(_Saving, stock.ExponentialLR):
     """Multiplies the rate by `gamma` in each epoch.
 
-    Example:
+    Examples:
         >>> from ms_optim.torch_style import SGD, lr_scheduler
         >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
         >>> scheduler = lr_scheduler.ExponentialLR(opt, gamma=0.5)
@@ -206,7 +206,7 @@ class ExponentialLR(_Saving, stock.ExponentialLR):
 class LinearLR(_Saving, stock.LinearLR):
     """Moves a factor on the rate from `start_factor` to `end_factor` in `total_iters` epochs.
 
-    Example:
+    Examples:
         >>> from ms_optim.torch_style import SGD, lr_scheduler
         >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
         >>> scheduler = lr_scheduler.LinearLR(opt, start_factor=0.5, total_iters=2)
@@ -219,7 +219,7 @@ class LinearLR(_Saving, stock.LinearLR):
 class PolynomialLR(_Saving, stock.PolynomialLR):
     """A power curve down to 0 in `total_iters` epochs.
 
-    Example:
+    Examples:
         >>> from ms_optim.torch_style import SGD, lr_scheduler
         >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
         >>> scheduler = lr_scheduler.PolynomialLR(opt, total_iters=2, power=2.0)
@@ -232,7 +232,7 @@ class PolynomialLR(_Saving, stock.PolynomialLR):
 class ReduceLROnPlateau(_Saving, stock.ReduceLROnPlateau):
     """Multiplies the rate by `factor` when the measure given to `step` stops improving.
 
-    Example:
+    Examples:
         >>> from ms_optim.torch_style import SGD, lr_scheduler
         >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
         >>> scheduler = lr_scheduler.ReduceLROnPlateau(opt, factor=0.5, patience=0)
@@ -246,7 +246,7 @@ class ReduceLROnPlateau(_Saving, stock.ReduceLROnPlateau):
 class SequentialLR(_Saving, stock.SequentialLR):
     """One scheduler after another, changing at `milestones`.
 
-    Example:
+    Examples:
         >>> from ms_optim.torch_style import SGD, lr_scheduler
         >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
         >>> parts = [lr_scheduler.ConstantLR(opt, 0.1), lr_scheduler.ExponentialLR(opt, 0.5)]
@@ -260,7 +260,7 @@ class SequentialLR(_Saving, stock.SequentialLR):
 class StepLR(_Saving, stock.StepLR):
     """Multiplies the rate by `gamma` once in `step_size` epochs.
 
-    Example:
+    Examples:
         >>> from ms_optim.torch_style import SGD, lr_scheduler
         >>> opt = SGD([ms.Parameter([1.0], "w")], lr=1.0)
         >>> scheduler = lr_scheduler.StepLR(opt, step_size=1, gamma=0.5)

@@ -48,7 +48,11 @@ def source_of(code: Code, device: devices.Device) -> str:
 
 
 class FusedBackend(Backend):
+    """Runs a program as generated kernels."""
+
     name = "fused"
+    only: Launch | None  # The step's one launch, unless MindSpore's ops run between several.
+    body: EagerCell  # All launches and ops, in order.
 
     def __init__(
         self,
@@ -68,16 +72,16 @@ class FusedBackend(Backend):
         self.__dict__["is_one_call"] = self.only is not None
 
     def __call__(self, gradients: object) -> None:
-        if self.only is None or not self.only.ran_as_usual(gradients):
+        if self.only is None or not self.only.try_fast_launch(gradients):
             super().__call__(gradients)
 
     def run_eagerly(self, gradients: Checked) -> None:
         with without_gradients():
             self.body(gradients, ())
 
-    def retire(self) -> None:
+    def refuse_graphs(self, reason: str | None) -> None:
         for launch in self.launches:
-            launch.plan.retire()
+            launch.plan.refuse_graphs(reason)
 
     def _kernels(self, segment: Segment, chunks: int) -> Kernels:
         if not isinstance(self.built, cuda.Module):

@@ -74,9 +74,10 @@ class Code(Renderer[str]):
         return {
             "SETTINGS": len(self.settings),
             "STEP_VALUES": len(self.step.places),
-            "TENSOR_VALUES": max(len(kernel.places) for kernel in self.kernels) + len(self.totals),
+            "TENSOR_VALUES": max((len(each.places) for each in self.kernels), default=0)
+            + len(self.totals),
             "TOTALS": len(self.totals),
-            "SUMS": max(len(kernel.sums) for kernel in self.kernels),
+            "SUMS": max((len(each.sums) for each in self.kernels), default=0),
         }
 
     @property

@@ -96,6 +96,8 @@ class Launch(EagerCell):
     The kernels' inputs are `buffers`, the weights, the gradients and the temporaries.
     """
 
+    plan: Plan
+
     def __init__(
         self,
         kernels: Kernels,
@@ -149,7 +151,7 @@ class Launch(EagerCell):
         self._run(words(addresses), (bytes(len(self._fixed)) + kinds).ljust(len(addresses), b"\0"))
         return (*outputs, None)
 
-    def ran_as_usual(self, gradients: object) -> bool:
+    def try_fast_launch(self, gradients: object) -> bool:
         """Launch if each weight is trainable, and has a gradient that a kernel can take as it is.
 
         The checks run in C++ and only say yes or no. On a no, those in Python name the cause.

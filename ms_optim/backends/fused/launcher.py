@@ -160,10 +160,10 @@ class Plan:
         # The compiler takes primitives with equal attributes for one and the same.
         return op.add_prim_attr("serial", self.ticket.shape[-1])
 
-    def retire(self) -> None:
-        """Make the graphs that hold it fail from now on."""
+    def refuse_graphs(self, reason: str | None) -> None:
+        """Make the graphs that hold this plan fail with `reason`, or with None run again."""
         _mindspore.wait_for_queued_ops()
-        self.launcher.library.Retire(self.handle)
+        self.launcher.library.RefuseGraphs(self.handle, (reason or "").encode())
 
 
 def _forget_abandoned() -> None:

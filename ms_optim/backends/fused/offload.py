@@ -136,5 +136,5 @@ class OffloadedBackend(Backend):
         with without_gradients():
             self.launch(*(self.stand_ins[0] if each is None else each for each in gradients))
 
-    def retire(self) -> None:
-        self.launch.plan.retire()
+    def refuse_graphs(self, reason: str | None) -> None:
+        self.launch.plan.refuse_graphs(reason)

@@ -131,8 +131,8 @@ class PrimitiveBackend(Backend):
         self.__dict__.update(
             step=step,
             stand_ins=self.checker.weights,
-            is_current=memory.buffer(np.ones(1, np.int32)),
-            checks_currency=devices.current().has_assert,
+            may_run=memory.buffer(np.ones(1, np.int32)),
+            can_refuse=devices.current().has_assert,
             _parts=(program, scalars),
             _graphs={},
             _presence=functools.lru_cache(8)(lambda present: op.presence(present, len(present))),
@@ -149,8 +149,8 @@ class PrimitiveBackend(Backend):
 
     def body(self, gradients: tuple[ms.Tensor, ...], present: tuple[bool, ...]) -> ms.Tensor:
         mask = op.presence(present, len(gradients))
-        if self.checks_currency:
-            mask = ops.depend(mask, _assert(self.is_current > 0, (self.is_current,)))
+        if self.can_refuse:
+            mask = ops.depend(mask, _assert(self.may_run > 0, (self.may_run,)))
         if present:
             return self.masked_step(gradients, mask)
         if not op.has_parameters(op.type_of(gradients)):
@@ -160,8 +160,8 @@ class PrimitiveBackend(Backend):
         done = self.step(op.values_after(mask, gradients), mask)
         return ops.depend(done, op.values_after(done, gradients))
 
-    def retire(self) -> None:
-        transfer.write(self.is_current, 0)
+    def refuse_graphs(self, reason: str | None) -> None:
+        transfer.write(self.may_run, reason is None)
 
     def run_eagerly(self, gradients: Checked) -> None:
         present = tuple(gradient is not None for gradient in gradients)

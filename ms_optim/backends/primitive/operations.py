@@ -118,4 +118,4 @@ def write_rows(targets: tuple[Tensor, ...], rows: Tensor) -> tuple[Tensor, ...]:
 
 @ms.constexpr
 def presence(present: tuple[bool, ...], count: int) -> Tensor:
-    return Tensor(np.array(present or [True] * count).reshape(count, 1))
+    return Tensor(np.array(present or [True] * max(count, 1)).reshape(-1, 1))

@@ -114,7 +114,7 @@ def test_each_op_and_dtype_is_documented_for_ascend(row, options, tmp_path):
     dtype, settings = OPTIONS[options]
     optimizer = row.build(support.parameters(SHAPES, dtype), **settings, backend="primitive")
     found = ops_in_a_step(optimizer, tmp_path)
-    assert len(found) > 10 and not sorted(complaints(found))
+    assert {"Mul", "Assign"} <= found.keys() and not sorted(complaints(found))
 
 
 def test_the_check_finds_what_ascend_lacks():

@@ -105,7 +105,7 @@ def test_whatever_fails_gives_one_warning_and_the_primitive_backend(spoil, cause
     spoil(monkeypatch)
     embedding = sparse.Embedding(2, 1, embedding_table="zeros")
     with pytest.warns(RuntimeWarning, match=cause) as warned:
-        optimizer = sparse.lazy(ms_optim.SGD)(embedding.trainable_params(), 1)
+        optimizer = ms_optim.SGD(embedding.trainable_params(), 1)
     assert len(warned) == 1 and optimizer.backend == "primitive"
     ms.nn.TrainOneStepCell(embedding, optimizer)(ms.Tensor([1]))
     assert embedding.embedding_table.asnumpy().tolist() == [[0], [-1]]

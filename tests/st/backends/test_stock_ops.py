@@ -42,7 +42,7 @@ def build(case, backend, params=None):
 
 
 def ops_called(optimizer):
-    held = vars(optimizer._built.backend.step).values()
+    held = vars(optimizer._engine.backend.step).values()
     names = {each.name for each in held if isinstance(each, ms.ops.Primitive)}
     return {name for name in names if name.startswith(("Apply", "Adam", "SGD"))} - {
         "ApplyGradientDescent"

@@ -67,7 +67,7 @@ def test_every_optimizer_keeps_float64_state_and_resumes(row, backend, tmp_path)
     narrow = row.build(doubles([each.astype(np.float32) for each in arrays(0)]))
     if row.name != "SOAP":  # Its first basis is arbitrary where the statistics have low rank.
         support.assert_close(middle, run(narrow, 3), 5e-3 if row.name == "Shampoo" else 1e-4)
-    dtypes = {entry.dtype for entry in optimizer._built.stored}
+    dtypes = {entry.dtype for entry in optimizer._engine.entries}
     assert dtypes == {"float64", "int32"}
     resumed = row.build(doubles(middle), ema=0.9, backend=backend)
     resumed.load_state_dict(support.through_a_file(optimizer.state_dict(), tmp_path))

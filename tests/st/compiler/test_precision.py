@@ -103,7 +103,7 @@ def test_a_window_counts_a_missing_gradient_as_zero(mode, backend):
 )
 def test_bytes_of_state(state_dtype, most):
     optimizer = ms_optim.AdamW(support.parameters([(1000, 300)]), state_dtype=state_dtype)
-    buffers = [each for each in optimizer._built.backend.layout.buffers]
+    buffers = [each for each in optimizer._engine.backend.layout.buffers]
     assert sum(each.nbytes for each in buffers) / 300_000 <= most
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import ms_optim
 from ms_optim.compiler.codecs import SPLITS, Blockwise
-from ms_optim.state import coding
+from ms_optim.state import entries
 from tests import support
 from tests.support import parameter, paths, stepper, tensor, values
 
@@ -64,9 +64,9 @@ def test_decoding_and_encoding_again_gives_the_same_codes(dtype):
     random, codec = np.random.default_rng(0), Blockwise("", dtype)
     sizes = 10 ** (random.uniform(-25, 25, (600, 1)) + random.uniform(-12, 0, (600, 128)))
     signs = random.choice([-1, 0, 1] if dtype == "int8" else [0, 1], sizes.shape)
-    first = coding.encoded(codec, (sizes * signs).astype(np.float32).ravel()[:-5])
-    decoded = coding.decoded(codec, first, None)
-    support.assert_same([coding.decoded(codec, coding.encoded(codec, decoded), None)], [decoded])
+    first = entries.encoded(codec, (sizes * signs).astype(np.float32).ravel()[:-5])
+    decoded = entries.decoded(codec, first, None)
+    support.assert_same([entries.decoded(codec, entries.encoded(codec, decoded), None)], [decoded])
     assert len(np.unique(first[0])) == 256
 
 
@@ -75,10 +75,10 @@ def test_a_split_master_always_rounds_to_its_weight(dtype):
     name = str(dtype).lower()
     near = np.linspace(0.98, 1.02, 40001) * np.array([[1], [-4], [2.0**-14], [1e-6]])
     near, codec = near.astype(np.float32).ravel(), SPLITS[name]
-    weights, codes = values([tensor(near, dtype)])[0], coding.encoded(codec, near)
-    masters = coding.decoded(codec, codes, weights)
+    weights, codes = values([tensor(near, dtype)])[0], entries.encoded(codec, near)
+    masters = entries.decoded(codec, codes, weights)
     support.assert_same(values([tensor(masters, dtype)]), [weights])
-    support.assert_same(coding.encoded(codec, masters), codes)
+    support.assert_same(entries.encoded(codec, masters), codes)
     half_step, errors = np.abs(weights - near).max() / 240, np.abs(masters - near)
     # The last byte before a tie also stands for the values up to the tie.
     assert (errors < np.where(codes[0] == 127, 2, 1) * half_step).all()
@@ -150,7 +150,7 @@ def test_a_weight_that_is_set_to_zero_stays_near_it():
 def test_seven_bytes_a_parameter_with_its_gradient():
     params = support.parameters([(1000, 300)], ms.bfloat16)
     optimizer = ms_optim.AdamW(params, state_dtype="int8", master_bits=24)
-    held = sum(each.nbytes for each in optimizer._built.backend.layout.buffers)
+    held = sum(each.nbytes for each in optimizer._engine.backend.layout.buffers)
     assert held / 300_000 + 2 + 2 <= 7.1
 
 
@@ -162,7 +162,7 @@ def test_muons_momentum_is_compressed(backend):
     start = np.array(values(exact.parameters))
     wanted, got = (support.run(each, 5) - start for each in (exact, small))
     assert 0 < np.linalg.norm(got - wanted) < 0.1 * np.linalg.norm(wanted)
-    assert sum(each.bytes for each in small._built.stored) < 1.1 * start.size
+    assert sum(each.bytes for each in small._engine.entries) < 1.1 * start.size
 
 
 def test_options_that_contradict_each_other_are_refused():

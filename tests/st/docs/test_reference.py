@@ -2,14 +2,14 @@
 
 import ast
 import doctest
+import inspect
 import re
 
 import numpy as np
 import pytest
 
 import ms_optim
-from docs.tools import api
-from docs.tools.docstring import parse
+from docs.tools import api, catalogue, mathml
 from docs.tools.signatures import signature_of
 from tests import support
 
@@ -43,7 +43,7 @@ DEFINED = {"Muon": {"a": 3.4445, "b": -4.775, "c": 2.0315, "s": 1}}
 # SOAP's equations leave out how its bases are found, and LazyAdam's are Adam's.
 NAMES = [name for name in ms_optim.names() if name not in ("SOAP", "LazyAdam")]
 STEPS = 12
-WITH_EXAMPLES = [entry for entry in api.ENTRIES if "Example" in parse(entry.value).sections]
+WITH_EXAMPLES = [entry for entry in api.ENTRIES if ">>>" in entry.value.__doc__]
 
 
 @pytest.mark.parametrize("entry", WITH_EXAMPLES, ids=lambda entry: entry.path)
@@ -51,10 +51,14 @@ def test_an_example_prints_what_it_shows(entry, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names, report = {"__name__": "example"}, []
     exec("\n".join(api.IMPORTS.values()), names)
-    source = parse(entry.value).sections["Example"]
+    source = entry.value.__doc__
     example = doctest.DocTestParser().get_doctest(source, names, entry.path, None, None)
     result = doctest.DocTestRunner(verbose=False).run(example, out=report.append)
     assert result.attempted and not result.failed, "".join(report)
+
+
+def test_the_catalogue_lists_the_optimizers_as_they_are():
+    assert catalogue.PAGE.read_text() == catalogue.page(), "run: python -m docs.tools.catalogue"
 
 
 class ElementWise(ast.NodeTransformer):
@@ -83,7 +87,7 @@ def by_the_equations(equations, known, gradients):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_equations_give_the_optimizers_weights(name):
     optimizer = getattr(ms_optim, name)
-    equations = parse(optimizer).equations
+    equations = mathml.equations_in(inspect.getdoc(optimizer))
     defaults = {key: each.default for key, each in signature_of(optimizer).parameters.items()}
     settings = {key: SETTINGS[key] for key in SETTINGS.keys() & defaults.keys()}
     if name == "AdaFactor":

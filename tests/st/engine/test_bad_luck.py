@@ -1,7 +1,7 @@
 """Signals, cleaners, full disks and odd gradients harm no more than the call that meets them."""
 
 import gc
-import pathlib
+import os
 import shutil
 import signal
 import subprocess
@@ -61,7 +61,7 @@ def test_a_signal_leaves_no_half_step(signal_after):
 def test_a_signal_does_not_part_a_tables_rows_from_its_count(signal_after):
     embedding = sparse.Embedding(2, 1, embedding_table=0)
     optimizer = ms_optim.LazyAdam(embedding.trainable_params(), 1)
-    signal_after(type(optimizer._assembled.runner), "__call__")
+    signal_after(type(optimizer._engine.step.inner), "__call__")
     with pytest.raises(Preempted):
         nn.TrainOneStepCell(embedding, optimizer)(ms.Tensor([1]))
     assert optimizer.global_step == 1 and numbers([embedding.embedding_table]) == near([0, -1])
@@ -134,13 +134,13 @@ def test_a_cleaned_temporary_folder_harms_nothing(mode, backend):
 
 
 def test_a_full_disk_harms_only_the_call_that_met_it(monkeypatch):
-    def write_half(path, text):
-        path.write_bytes(text[: len(text) // 2].encode())
+    def keep_half(descriptor):
+        os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
         raise OSError(28, "No space left on device")
 
     shutil.rmtree(scratch.folder_of_this_process())
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(pathlib.Path, "write_text", write_half)
+        patch.setattr(os, "fsync", keep_half)
         ms_optim.SGD([parameter([0])], 1, backend="primitive")
     optimizer = ms_optim.SGD([parameter([0])], 1, backend="primitive")
     optimizer([tensor([1])])

@@ -217,25 +217,6 @@ def test_stock_schedule_and_stock_callback(mode, backend):
         assert_close(ours, fit(lambda p, r=rate: nn.Momentum(p, r, 0.9), callbacks=callbacks))
 
 
-def test_setting_the_rate_scales_every_group(mode, backend):
-    params = [parameter([0], name) for name in "abc"]
-    groups = [
-        {"params": params[:1]},
-        {"params": params[1:2], "lr": 8},
-        {"params": params[2:], "lr": [16]},
-    ]
-    optimizer = ms_optim.SGD(groups, 2, backend=backend)
-    step = support.stepper(optimizer)
-    for rate in (2, 0, 1):
-        ops.assign(optimizer.learning_rate, tensor(rate))
-        step([[1]] * 3)
-    assert np.ravel(values(params)).tolist() == [-3, -12, -24]
-    assert [float(rate) for rate in optimizer.get_lr()] == [1, 4, 8]
-    lines = optimizer.explain().splitlines()
-    assert lines[0] == "SGD after 3 updates"
-    assert lines[3].split() == ["1", "SGD", backend, "1", "1", "4", "0", "8"]
-
-
 @pytest.mark.parametrize(
     "options",
     [

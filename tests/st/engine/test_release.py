@@ -76,7 +76,7 @@ def test_a_graph_is_refused():
 
 PEAK = """
 import sys, mindspore as ms, ms_optim
-from ms_optim.bench import footprint
+from ms_optim.bench import measure
 ms.set_device(sys.argv[1])
 layers = ms.nn.SequentialCell([ms.nn.Dense(1000, 1000, has_bias=False) for _ in range(32)])
 layers.init_parameters_data()
@@ -87,11 +87,11 @@ steps = [ms_optim.TrainStep(layers, optimizer, ms.nn.MSELoss(), release_gradient
          for each in (True, False)]
 if sys.argv[1] == "GPU":  # There the first step brings the state to the device.
     steps[0](x, x).asnumpy()
-before = footprint.reset_peak()
+before = measure.reset_peak()
 for step in steps:
     step(x, x).asnumpy()
     ms.runtime.synchronize()
-    print("peak", (footprint.peak() - before) / 128e6)
+    print("peak", (measure.peak() - before) / 128e6)
 """
 
 

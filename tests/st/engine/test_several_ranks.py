@@ -212,7 +212,7 @@ def test_two_ranks_resume_as_three_and_as_one(two, three, saves, saved):
     for result in results:
         assert result["left"] == ([], [])
         assert_outcome(result["loaded"], two.results(f"save-{saved}")[0])
-        assert_outcome(result, alone("uninterrupted", SAVED[saved]), support.assert_close)
+        assert_outcome(result, alone("signals_held", SAVED[saved]), support.assert_close)
 
 
 def test_a_missing_shard_is_named(two, saves, tmp_path):

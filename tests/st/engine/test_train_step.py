@@ -94,9 +94,7 @@ def test_a_flush_clips_skips_and_leaves_idle_parameters():
 
 def test_a_flush_takes_sparse_rows(mode, backend):
     embedding = sparse.Embedding(3, 1, embedding_table=0)
-    optimizer = sparse.lazy(ms_optim.SGD)(
-        embedding.trainable_params(), 1, accumulate=4, backend=backend
-    )
+    optimizer = ms_optim.SGD(embedding.trainable_params(), 1, accumulate=4, backend=backend)
     step = nn.TrainOneStepCell(embedding, optimizer)
     for row in (0, 2):
         step(ms.Tensor([row]))
@@ -145,7 +143,7 @@ class Tied(nn.Cell):
 @pytest.mark.parametrize("is_listed", [False, True])
 @pytest.mark.parametrize(
     ("build", "expected"),
-    [(sparse.lazy(ms_optim.SGD), [0.3, 1.9, 2.9]), (ms_optim.LazyAdam, [0.9, 1.9, 2.9])],
+    [(ms_optim.SGD, [0.3, 1.9, 2.9]), (ms_optim.LazyAdam, [0.9, 1.9, 2.9])],
     ids=["SGD", "LazyAdam"],
 )
 def test_a_shared_table_gets_both_gradients(build, expected, is_listed, mode, backend):

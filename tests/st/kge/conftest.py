@@ -1,6 +1,6 @@
 import pytest
 
-from ms_optim.kge import runs
+from ms_optim.kge.training import runs
 from tests.kge_support import run_here
 
 

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import ms_optim.kge
-from ms_optim.kge import Embeddings, search
-from ms_optim.kge.queries import PAIR_MODES, TRIPLE_MODES
-from ms_optim.kge.scores import MODELS
+from ms_optim.kge import Embeddings
+from ms_optim.kge.models.scores import MODELS
+from ms_optim.kge.ranking import search
+from ms_optim.kge.ranking.queries import PAIR_MODES, TRIPLE_MODES
 from tests.kge_support import kge, random_tables, small_spec, triple_score, write
 
 ENTITIES, RELATIONS = 13, 4

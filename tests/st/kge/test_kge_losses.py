@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from ms_optim.kge import plans
+from ms_optim.kge.data.sampling import batches
 from ms_optim.kge.flag_kinds import from_keywords
 from ms_optim.kge.flags import add_training_flags
-from ms_optim.kge.placement import initial_tables
-from ms_optim.kge.sampling import batches
-from ms_optim.kge.trainer import Share, Trainer
+from ms_optim.kge.training.placement import initial_tables
+from ms_optim.kge.training.trainer import Share, Trainer
 from tests.kge_support import plain_score
 
 ENTITIES, RELATIONS = 7, 2

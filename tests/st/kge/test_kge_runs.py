@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import ms_optim.kge
-from ms_optim.kge import checkpoint, display, keeping
+from ms_optim.kge.saves import checkpoint
+from ms_optim.kge.training import display, keeping
 from tests.kge_support import figures, kge, moments_of, write, write_learnable_graph
 from tests.support import DEVICE
 

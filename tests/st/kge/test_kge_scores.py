@@ -4,8 +4,8 @@ import mindspore as ms
 import numpy as np
 import pytest
 
-from ms_optim.kge.objective import BatchScores
-from ms_optim.kge.scores import MODELS, ModelSpec
+from ms_optim.kge.models.objective import BatchScores
+from ms_optim.kge.models.scores import MODELS, ModelSpec
 from tests.kge_support import random_tables, small_spec, triple_score
 
 CHUNKS, POSITIVES, NEGATIVES = 2, 3, 4

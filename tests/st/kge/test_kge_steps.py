@@ -8,14 +8,14 @@ import pytest
 import torch
 from torch.nn.functional import logsigmoid
 
-from ms_optim.kge.fused import fused_gradients
-from ms_optim.kge.jobs import Ranked, Runtime, Timetable, Trained, TrainingJob
-from ms_optim.kge.objective import BatchScores, LossSpec, RowGradients
-from ms_optim.kge.placement import initial_tables
-from ms_optim.kge.ranking import Questions
-from ms_optim.kge.sampling import BatchShape, batches
-from ms_optim.kge.scores import MODELS, ModelSpec
-from ms_optim.kge.trainer import Recipe, Share, Trainer
+from ms_optim.kge.data.sampling import BatchShape, batches
+from ms_optim.kge.models.fused import fused_gradients
+from ms_optim.kge.models.objective import BatchScores, LossSpec, RowGradients
+from ms_optim.kge.models.scores import MODELS, ModelSpec
+from ms_optim.kge.ranking.ranks import Questions
+from ms_optim.kge.training.jobs import Intervals, Ranked, Runtime, Trained, TrainingJob
+from ms_optim.kge.training.placement import initial_tables
+from ms_optim.kge.training.trainer import Recipe, Share, Trainer
 from tests.kge_support import plain_score, small_spec
 from tests.support import DEVICE, assert_close, assert_same
 
@@ -206,7 +206,7 @@ class RecordingLink:
 
 def job(gamma=3.0):
     recipe = Recipe(ModelSpec("DistMult", 6, gamma), LOSS, SHAPE, RATE)
-    timetable = Timetable(max_step=7, log_interval=100, eval_interval=5, sync_interval=3)
+    timetable = Intervals(max_step=7, log_interval=100, eval_interval=5, sync_interval=3)
     questions, runtime = Questions(TRIPLES[:2], TRIPLES), Runtime("pynative", None, False, 1)
     seed = np.random.SeedSequence(0)
     return TrainingJob(runtime, recipe, timetable, Share(TRIPLES), seed, 2, questions, questions)

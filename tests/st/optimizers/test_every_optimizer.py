@@ -113,7 +113,7 @@ def test_leaves_alone_what_has_no_gradient(row, mode, backend):
         step([first, None, third])
     assert_same(values(params)[1:], start[1:])
     assert not np.array_equal(values(params)[0], start[0])
-    common = {entry.key for entry in optimizer._built.stored if entry.is_common}
+    common = {entry.key for entry in optimizer._engine.entries if entry.is_common}
     for key, value in state_of(optimizer).items():
         if key.endswith(("layer1.weight", "layer2.weight")) and key not in common:
             np.testing.assert_array_equal(value, before[key], key)

@@ -134,14 +134,15 @@ def listed_differences(name):
 
 @pytest.mark.parametrize("name", STOCK)
 @pytest.mark.some(4)
-def test_an_installed_class_has_what_the_stock_one_has(name):
+@pytest.mark.parametrize("classes", [INSTALLED, vars(ms_optim)], ids=["installed", "own"])
+def test_a_drop_in_has_what_the_stock_class_has(classes, name):
     differences, compared = {}, 0
     for kind in KINDS:
         try:
             stock = build(STOCK, name, *kind)
         except (TypeError, ValueError):
             continue  # The stock class refuses this kind.
-        ours, names = build(INSTALLED, name, *kind), public_names(stock)
+        ours, names = build(classes, name, *kind), public_names(stock)
         assert isinstance(ours, STOCK[name])
         ops.assign(stock.global_step, STEPS[0]), ops.assign(ours.global_step, STEPS[0])
         expected, found = behaviour(stock, names), behaviour(ours, names)
@@ -163,26 +164,6 @@ def test_the_arguments_are_the_stock_ones(name):
     for theirs, own in zip((each for each in stock.values() if each.name != "kwargs"), ours):
         assert own.name == theirs.name
         assert own.default == theirs.default or callable(theirs.default)
-
-
-@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: "_".join(map(str, kind)))
-@pytest.mark.some(5)
-def test_our_own_class_keeps_its_meanings_and_adds_the_stock_ones(kind):
-    stock, ours = build(STOCK, "Momentum", *kind), build(vars(ms_optim), "Momentum", *kind)
-    assert isinstance(ours, nn.Momentum) and ours.learning_rate.shape == ()
-    names = ["decay_weight", "scale_grad", "decay_flags", "dynamic_lr", "is_group_params_ordered"]
-    assert behaviour(ours, names) == behaviour(stock, names)
-    assert support.numbers(flat(ours.get_lr())) == support.near(
-        support.numbers(flat(stock.get_lr()))
-    )
-    if stock.is_group_lr:
-        assert [described(each) for each in ours.learning_rate] == described(stock.learning_rate)[1]
-    elif stock.dynamic_lr:
-        assert described(ours.learning_rate(STEPS[0])) == described(stock.learning_rate(STEPS[0]))
-    if stock.is_group and not kind[2]:
-        assert ours.weight_decay == 0.01 and described(tuple(ours.weight_decay)) == described(
-            stock.weight_decay
-        )
 
 
 def flat(value):
@@ -218,4 +199,4 @@ def test_they_compile(kind, mode, backend, monkeypatch):
         parts = (rates, decays, used, next_rates)
         return [float(each) for part in parts for each in flat(part)]
 
-    assert logged(INSTALLED) == pytest.approx(logged(STOCK))
+    assert logged(vars(ms_optim)) == pytest.approx(logged(STOCK))

@@ -124,14 +124,6 @@ def test_a_setting_of_an_installed_class_can_be_assigned():
     assert_close(trained(INSTALLED["AdamWeightDecay"]), trained(nn.AdamWeightDecay))
 
 
-def test_an_installed_groups_rate_is_set_alone():
-    groups = [{"params": [parameter([0], "a")]}, {"params": [parameter([0], "b")], "lr": 2.0}]
-    optimizer = INSTALLED["SGD"](groups, 1.0)
-    ops.assign(optimizer.learning_rate[0], tensor(0.5))
-    optimizer([tensor([1])] * 2)
-    assert numbers(optimizer.parameters).tolist() == [-0.5, -2]
-
-
 @faces
 def test_a_list_of_rates_is_a_parameter_to_update(classes, mode, backend):
     optimizer = classes["SGD"]([parameter([0])], [1.0, 2.0], backend=backend)
@@ -238,7 +230,7 @@ def test_use_lazy_trains_a_sparse_embedding():
 def test_use_offload():
     ours = ms_optim.Adam(support.parameters(), use_offload=True)
     stock = nn.Adam(support.parameters(), use_offload=DEVICE == "CPU")
-    assert ours._request.options["offload"] == (DEVICE == "GPU")
+    assert ours._engine.request.options["offload"] == (DEVICE == "GPU")
     assert_close(run(ours, 3), run(stock, 3))
 
 

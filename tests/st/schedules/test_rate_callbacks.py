@@ -1,4 +1,4 @@
-"""Callbacks that set the rate: ours, and MindSpore's on an optimizer with groups."""
+"""Callbacks that set the rate: ours, and MindSpore's."""
 
 import json
 import types
@@ -170,20 +170,46 @@ def test_bad_use(call, error, message):
         call()
 
 
-@support.paths(("graph", "fused"), ("pynative", "primitive"))
-def test_the_stock_scheduler_callback_works_with_groups(mode, backend):
-    network = Slope()
-    halve = ms.train.LearningRateScheduler(lambda rate, step: rate / 2 if step % 2 else rate)
-    ms.Model(network, Output(), grouped(network, backend)).train(2, data(), callbacks=halve)
-    assert_scales(network, [1, 0.5, 0.5, 0.25])
+STOCK_CALLBACKS = {
+    "scheduler": lambda: ms.train.LearningRateScheduler(
+        lambda rate, n: rate / 2 if n % 2 else rate
+    ),
+    "plateau": lambda: ms.train.ReduceLROnPlateau("loss", factor=0.5, patience=1),
+}
 
 
-@support.paths(("pynative", "fused"), ("graph", "primitive"))
-def test_the_stock_plateau_callback_works_with_groups(mode, backend):
+@pytest.mark.parametrize(
+    ("name", "rates"), [("scheduler", [1, 0.5, 0.5, 0.25]), ("plateau", [1, 1, 0.5, 0.25] * 2)]
+)
+def test_a_stock_callback_sets_the_one_rate(name, rates, mode, backend):
     network = Slope()
-    reduce = ms.train.ReduceLROnPlateau("loss", factor=0.5, patience=1)
-    ms.Model(network, Output(), grouped(network, backend)).train(4, data(), callbacks=reduce)
-    assert_scales(network, [1, 1, 0.5, 0.25] * BATCHES)
+    optimizer = ms_optim.SGD(network.weights, 1.0, backend=backend)
+    model = ms.Model(network, Output(), optimizer)
+    model.train(len(rates) // BATCHES, data(), callbacks=STOCK_CALLBACKS[name]())
+    assert support.numbers(network.weights) == support.near([sum(rates)] * 3)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        grouped,
+        lambda network: ms_optim.SGD([{"params": network.weights, "lr": 0.5}]),
+        lambda network: ms_optim.SGD(network.weights, schedules.constant(1)),
+    ],
+    ids=["scheduled groups", "groups", "schedule"],
+)
+@pytest.mark.parametrize(
+    ("name", "error", "message"),
+    [
+        ("scheduler", AttributeError, "not one number.*set rate_scale"),
+        ("plateau", ValueError, "does not support dynamic learning rate and group"),
+    ],
+)
+def test_a_stock_callback_refuses_groups_and_schedules(name, error, message, build):
+    network = Slope()
+    model = ms.Model(network, Output(), build(network))
+    with pytest.raises(error, match=message):
+        model.train(1, data(), callbacks=STOCK_CALLBACKS[name]())
 
 
 def reduced(optimizer, times, **arguments):
@@ -199,8 +225,9 @@ def rates_in_use(optimizer):
     return used
 
 
-@pytest.mark.parametrize("by", ["plateau", "assignment"])
-@pytest.mark.parametrize("rate", [0.1, [0.1]], ids=["constant", "list"])
+@pytest.mark.parametrize(
+    ("rate", "by"), [(0.1, "plateau"), ([0.1], "plateau"), (0.1, "assignment")]
+)
 def test_a_group_that_joins_has_the_rate_that_it_is_given(rate, by, mode, backend):
     optimizer = ms_optim.SGD([support.parameter([0])], rate, backend=backend)
     if by == "plateau":
@@ -245,7 +272,7 @@ def test_get_lr_gives_a_new_value_for_the_next_update(mode, backend):
     optimizer = build()
     ms.ops.assign(optimizer.global_step, ms.Tensor([2], ms.int32))
     assert optimizer.get_lr() == 0.5
-    optimizer.learning_rate = 0.125
+    optimizer.rate_scale = 0.25
     assert optimizer.get_lr() == 0.125
 
 

@@ -104,7 +104,7 @@ def test_a_changing_rate_compiles_nothing(mode, backend, monkeypatch):
     assert len(at_first - before) >= 1 + ((mode, backend) == ("graph", "fused"))
     for number in range(1, 10):
         if number == 5:
-            optimizer.learning_rate = schedule(5) / 2
+            optimizer.rate_scale = 0.5
         step([[-1]])
     assert compiled() <= at_first
     moved = schedule(range(5)).sum() + schedule(range(5, 10)).sum() / 2

@@ -140,7 +140,7 @@ def test_repeats_across_lookups_are_summed_first(mode, backend):
 
     net = Net()
     settings = {"accum": 0, "learning_rate": 0.1, "eps": 1e-10, "eps_in_root": False}
-    optimizer = sparse.lazy(ms_optim.Adagrad)(net.trainable_params(), backend=backend, **settings)
+    optimizer = ms_optim.Adagrad(net.trainable_params(), backend=backend, **settings)
     nn.TrainOneStepCell(net, optimizer)(ms.Tensor([0, 2]), ms.Tensor([0]))
     outcome = support.values([net.table.embedding_table, optimizer.accum[0]])
     support.assert_close(outcome, [[[0.9], [1], [0.9]], [[16], [0], [4]]], 1e-6)
@@ -171,7 +171,7 @@ def test_options_act_as_on_a_dense_table(case, mode, backend):
     overflows = case == "all safeguards"
     batches = [batch(number, np.inf if overflows and number == 2 else 0.5) for number in range(8)]
     outcomes = []
-    for net, build in ((Loss(), sparse.lazy(ms_optim.Adagrad)), (dense_twin(), ms_optim.Adagrad)):
+    for net, build in ((Loss(), ms_optim.Adagrad), (dense_twin(), ms_optim.Adagrad)):
         optimizer = build(
             net.trainable_params(), **{"learning_rate": 0.3, **OPTIONS[case]()}, backend=backend
         )
@@ -199,7 +199,7 @@ def test_a_lookup_in_a_branch_or_a_loop_and_a_table_not_looked_up(mode, backend)
             return total
 
     net = Net()
-    optimizer = sparse.lazy(ms_optim.SGD)(net.trainable_params(), 1, backend=backend)
+    optimizer = ms_optim.SGD(net.trainable_params(), 1, backend=backend)
     step = nn.TrainOneStepCell(net, optimizer)
     step(ms.Tensor([1]), ms.Tensor(2.0))
     step(ms.Tensor([2]), ms.Tensor(3.0))
@@ -254,9 +254,7 @@ def on_the_host(**options):
 @BOTH_MODES
 def test_a_host_table_trains_as_one_on_the_device(mode, backend):
     net = on_the_host(backend=backend)
-    optimizer = sparse.lazy(ms_optim.SGD)(
-        net.trainable_params(), 0.01, loss_scale=4.0, backend=backend
-    )
+    optimizer = ms_optim.SGD(net.trainable_params(), 0.01, loss_scale=4.0, backend=backend)
     support.assert_close(train(net, optimizer, map(batch, range(20))), sparse_adam_and_sgd(20))
 
 
@@ -287,9 +285,7 @@ def test_evaluating_and_saving_wait_for_a_host_table(mode, tmp_path, monkeypatch
 def test_resumes_bit_for_bit(way, mode, backend, tmp_path):
     def build():
         net = on_the_host() if way == "host file" else Loss()
-        optimizer = sparse.lazy(ms_optim.Adam)(
-            net.trainable_params(), [0.3, 0.2, 0.1], backend=backend
-        )
+        optimizer = ms_optim.Adam(net.trainable_params(), [0.3, 0.2, 0.1], backend=backend)
         return ms_optim.TrainStep(net, optimizer)
 
     first, second, path = build(), build(), str(tmp_path / "step.ckpt")
@@ -422,16 +418,16 @@ def test_row_adagrad_as_an_optimizer_and_a_table_added_later():
 
 def test_setting_the_rate_reaches_the_rows():
     embedding = sparse.Embedding(1, 1, embedding_table="zeros")
-    optimizer = sparse.lazy(ms_optim.SGD)(embedding.trainable_params(), 1)
+    optimizer = ms_optim.SGD(embedding.trainable_params(), 1)
     optimizer.learning_rate = 0.25
     nn.TrainOneStepCell(embedding, optimizer)(ms.Tensor([0]))
     assert embedding.embedding_table.asnumpy().item() == -0.25
 
 
-def test_a_dense_optimizer_is_told_that_it_cannot_train_a_table():
+def test_a_stock_optimizer_is_told_that_it_cannot_train_a_table():
     net = Loss()
-    with pytest.raises(RuntimeError, match="a dense optimizer was given a sparse embedding"):
-        train(net, ms_optim.AdamW(net.trainable_params()), map(batch, range(2)))
+    with pytest.raises(RuntimeError, match="outside ms_optim was given a sparse embedding"):
+        train(net, nn.Momentum(net.trainable_params(), 0.1, 0.9), map(batch, range(2)))
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ class Run:
     step: int = 0
     calls: int = 0
     skipped: int = 0
-    scale: float = 1.0  # By which assignments to `learning_rate` have moved every rate.
+    scale: float = 1.0  # `rate_scale`.
     frozen: set = field(default_factory=set)
 
     @property
@@ -98,8 +98,6 @@ class Run:
         layer.weight = layer.weight - rate * correction * layer.m / (np.sqrt(layer.v) + EPS)
 
     def add(self, group, weights):
-        if group.rate:
-            group.rate.factor = 1 / self.scale
         self.groups.append(group)
         self.layers.update({name: Layer(weights[name]) for name in group.names})
 
@@ -122,12 +120,12 @@ class Run:
         run.layers.update({name: layers[name] for name in run.layers.keys() & layers.keys()})
         run.step, run.calls, run.skipped = saved.step, saved.calls, saved.skipped
         if saved.rate.is_like(run.rate):
-            run.rate, run.scale = saved.rate.carried_into(run.rate), saved.scale
+            run.rate = saved.rate.carried_into(run.rate)
+        run.scale = saved.scale
         for group in (group for group in run.groups if group.rate):
             found = [rates[name] for name in group.names if rates.get(name)]
             found = [rate.carried_into(group.rate) for rate in found if rate.is_like(group.rate)]
             if len({np.float32(rate.at(0)) for rate in found}) > 1:
                 return None
             group.rate = found[0] if found else group.rate
-            group.rate.factor *= (saved.scale if found else 1) / run.scale
         return run

@@ -97,7 +97,7 @@ def test_schedules_are_the_constructors(old, new, rate, loader, tmp_path):
     first, second = ms_optim.SGD(weights("w"), old), ms_optim.SGD(weights("w"), new)
     before = ones(first, 2)
     load(loader, second, through_a_file(first, tmp_path))
-    assert float(second.learning_rate) == float(second.get_lr()) == rate
+    assert float(second.get_lr()) == rate
     assert before - ones(second, 1) == near([rate])
 
 
@@ -147,13 +147,13 @@ def test_a_saved_list_gives_nothing_to_a_constant_rate(listed):
     assert numbers(merged.get_lr()) == near([0.2, 0.2])
 
 
-def test_a_callbacks_factor_stays_with_the_groups_that_had_it():
+def test_a_saved_rate_scale_holds_for_new_groups_too():
     first = grouped({"a": 0.5}, learning_rate=1.0)
-    first.learning_rate = 0.1
+    first.rate_scale = 0.1
     for rate in (1.0, [1.0]):
         second = grouped({"a": 0.5, "b": 0.5}, learning_rate=rate)
         second.load_state_dict(first.state_dict(), strict=False)
-        assert numbers(second.get_lr()) == near([0.05, 0.5])
+        assert numbers(second.get_lr()) == near([0.05, 0.05])
 
 
 def test_rates_that_were_filtered_out_are_the_constructors(tmp_path):
@@ -185,7 +185,7 @@ def test_an_open_window_is_not_lost_in_silence(loader, tmp_path):
 
 def test_an_open_window_with_sparse_rows_is_dropped_with_a_warning():
     embedding = sparse.Embedding(3, 1, embedding_table=0)
-    optimizer = sparse.lazy(ms_optim.SGD)(embedding.trainable_params(), 1, accumulate=2)
+    optimizer = ms_optim.SGD(embedding.trainable_params(), 1, accumulate=2)
     step = nn.TrainOneStepCell(embedding, optimizer)
     step(ms.Tensor([0]))
     with pytest.warns(UserWarning, match="open window is dropped"):

@@ -59,12 +59,12 @@ DAMAGE = {
         support.parameters()
     ).state_dict(),
     "format 99": lambda state: {**state, "ms_optim.format": np.array(99)},
-    "format 3,": lambda state: {**state, "ms_optim.format": np.array(3)},
+    "format 4,": lambda state: {**state, "ms_optim.format": np.array(4)},
     "no place for 'ms_optim.updates.x'": lambda state: {**state, "ms_optim.updates.x": np.array(0)},
     "'global_step' must be finite and 0": lambda state: {**state, "global_step": np.array([-5])},
-    "'scheduled_learning_rate' must be finite": lambda state: {
+    "'rate_scale' must be finite": lambda state: {
         **state,
-        "scheduled_learning_rate": np.array(np.nan),
+        "rate_scale": np.array(np.nan),
     },
     "'current_loss_scale' must be above 0": lambda state: {
         **state,

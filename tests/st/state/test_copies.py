@@ -28,7 +28,7 @@ def mixed(params):
     ]
     optimizer = ms_optim.Adam(groups, accumulate=2, ema=0.9)
     optimizer.add_param_group({"params": params[2:], "lr_scale": 0.5})
-    optimizer.learning_rate = 0.01
+    optimizer.rate_scale = 10
     return optimizer
 
 
@@ -102,7 +102,7 @@ def test_lbfgs_is_copied_and_follows_its_parameters_names(copier):
 @copies
 def test_a_sparse_table_is_copied_with_its_optimizer(copier):
     embedding = sparse.Embedding(3, 2)
-    pair = sparse.lazy(ms_optim.Adagrad)(embedding.trainable_params(), learning_rate=0.5), embedding
+    pair = ms_optim.Adagrad(embedding.trainable_params(), learning_rate=0.5), embedding
     nn.TrainOneStepCell(*pair[::-1])(ms.Tensor([1]))
     tables = []
     for optimizer, layer in (copier(pair), pair):

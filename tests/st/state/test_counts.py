@@ -1,12 +1,15 @@
 """A parameter counts its own updates, and a run that is restored by hand still resumes."""
 
+import types
+
 import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import nn, ops
 
 import ms_optim
-from ms_optim import _mindspore, schedules
+from ms_optim import schedules
+from ms_optim.stock import frames
 from tests import support
 from tests.support import near, numbers, parameter, stepper, values
 
@@ -46,7 +49,7 @@ def test_counts_outlast_a_new_group_and_a_new_global_step(name):
     optimizer = getattr(ms_optim, name)(support.parameters()[:1])
     support.run(optimizer, 3)
     optimizer.add_param_group({"params": [parameter([0])]})
-    values(optimizer.missed_steps)
+    values(optimizer.update_counts)
     optimizer.global_step = step_number(1000)
     assert [int(each) for each in optimizer.update_counts] == [3, 0]
 
@@ -77,15 +80,14 @@ def test_a_run_restored_by_hand_resumes(write, step_first, mode, backend):
     support.assert_same(support.run(second, 2, first=4), support.run(first, 2, first=4))
 
 
-@pytest.mark.parametrize("counts", ["missed_steps", "update_counts"])
 @pytest.mark.parametrize("write", WRITES)
-def test_counts_that_differ_can_be_restored_by_hand(write, counts):
+def test_counts_that_differ_can_be_restored_by_hand(write):
     first, second = (ms_optim.Adam(support.parameters()) for _ in "ab")
     for number in range(4):
         a, b, c = support.gradient_arrays(number)
         stepper(first)([a, b if number > 1 else None, c])
-    saved = by_hand(first, counts)
-    restore(second, {counts: saved.pop(counts), **saved}, WRITES[write])
+    saved = by_hand(first, "update_counts")
+    restore(second, saved, WRITES[write])
     support.assert_same(support.run(second, 1, first=4), support.run(first, 1, first=4))
 
 
@@ -93,9 +95,29 @@ def test_counts_that_differ_can_be_restored_by_hand(write, counts):
 def test_a_run_can_be_taken_back_by_hand(write):
     optimizer = ms_optim.Adam(support.parameters())
     support.run(optimizer, 2)
-    saved, expected = by_hand(optimizer), support.run(optimizer, 3, first=2)
+    saved, expected = by_hand(optimizer, "update_counts"), support.run(optimizer, 3, first=2)
     restore(optimizer, saved, WRITES[write])
     support.assert_same(support.run(optimizer, 3, first=2), expected)
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_writing_state_in_mid_run_leaves_the_count_alone(write, mode, backend):
+    optimizer = ms_optim.Adam(support.parameters(), backend=backend)
+    step = stepper(optimizer)
+    step(support.gradient_arrays(0))
+    optimizer.global_step = step_number(1000)
+    WRITES[write](optimizer.moment1[0], support.tensor(np.ones((5, 7))))
+    step(support.gradient_arrays(1))
+    assert numbers(optimizer.update_counts).tolist() == [2, 2, 2]
+
+
+def test_a_write_anywhere_in_new_state_is_noticed(mode, backend):
+    optimizer = ms_optim.Adam([parameter(np.zeros(5000))], backend=backend)
+    ops.assign(optimizer.moment2[0], support.tensor(np.arange(5000) == 4999))
+    ops.assign(optimizer.global_step, step_number(7))
+    stepper(optimizer)([np.ones(5000)])
+    assert numbers(optimizer.update_counts) == 8
+    assert float(optimizer.beta1_power) == near(0.9**8)
 
 
 def test_a_stock_checkpoint_resumes_at_its_own_count(tmp_path):
@@ -111,6 +133,8 @@ def test_a_loader_that_cannot_be_seen_whole_still_resumes(tmp_path, monkeypatch)
     first, second = (ms_optim.Adam(support.parameters()) for _ in "ab")
     first.global_step = np.array([50])
     support.run(first, 3)
-    monkeypatch.setattr(_mindspore, "load_in_progress", lambda: None)
-    ms.load_param_into_net(second, support.through_a_file(first, tmp_path))
+    other_names = types.SimpleNamespace(f_locals={})
+    monkeypatch.setattr(frames, "_running", {"load_param_into_net": other_names}.get)
+    with pytest.warns(RuntimeWarning, match="cannot see the file that MindSpore"):
+        ms.load_param_into_net(second, support.through_a_file(first, tmp_path))
     support.assert_same(support.run(second, 2, first=3), support.run(first, 2, first=3))

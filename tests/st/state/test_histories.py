@@ -100,7 +100,7 @@ class History:
 
     def set_the_rate(self):
         factor = self.random.choice([0.5, 0.3, 2.0])
-        self.optimizer.learning_rate = float(self.optimizer.learning_rate) * factor
+        self.optimizer.rate_scale = float(self.optimizer.rate_scale) * factor
         self.model.scale *= factor
 
     def meet_a_plateau(self):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from ms_optim.engine.sharding import messages
-from ms_optim.engine.sharding.partition import NOTHING, Load, partition
+from ms_optim.engine.ranks import messages
+from ms_optim.engine.ranks.partition import NOTHING, Load, partition
 from ms_optim.language.nodes import BLOCK
 
 

@@ -11,8 +11,8 @@ import zipfile
 
 import pytest
 
-from ms_optim.kge import store
-from ms_optim.kge.graph import load_graph
+from ms_optim.kge.data.graph import load_graph
+from ms_optim.kge.saves import store
 from tests.kge_support import load, moments_of, named, write
 
 TRIPLES = [("Zoë", "knows", "北京"), ("007", "likes", "New York"), ("北京", "knows", "007")]
@@ -99,7 +99,7 @@ def test_awkward_names_survive_and_their_maps_read_back(line, expected, tmp_path
         ({"train.txt": CLEAN + "\0" * 9}, "line 4: a NUL character"),
         ({"train.txt": gzip.compress(CLEAN.encode())[:-5]}, "is a damaged gzip file"),
         ({"train.txt": "New York, USA\n"}, "line 1: expected 3 fields separated by ',', found 2"),
-        ({"train.txt": "My own graph\n" + CLEAN}, r"line 1: expected 3 fields .* '\\t', found 1"),
+        ({"train.txt": "My own graph\n" + CLEAN}, "line 2: .* If line 1 is a title"),
         ({"train.txt": "3\n" + CLEAN}, "line 1: .* use --format openke"),
         ({"train.txt": "<a> <r> <b> .\n"}, "line 1: .* use --format ntriples"),
         ({"train.txt": "from,to,type,label\n"}, "line 1: both 'type' and 'label' could be the rel"),

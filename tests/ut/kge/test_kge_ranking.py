@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from ms_optim.kge import ranking
-from ms_optim.kge.ranking import Questions, Ranker, summarize
-from ms_optim.kge.scores import MODELS
+from ms_optim.kge.models.scores import MODELS
+from ms_optim.kge.ranking import ranks as ranking
+from ms_optim.kge.ranking.ranks import Questions, Ranker, summarize
 from tests.kge_support import random_tables, small_spec, triple_score
 
 ENTITIES = 23

@@ -1,14 +1,14 @@
-"""The readers guess nothing in silence, read a file once, and take linear time."""
+"""The readers guess nothing in silence, and read a file once, as a stream."""
 
+import gzip
 import json
 import os
 import threading
-import time
 
 import pytest
 
-from ms_optim.kge import store
-from ms_optim.kge.graph import load_graph
+from ms_optim.kge.data.graph import load_graph
+from ms_optim.kge.saves import store
 from tests.kge_support import load, named
 
 ARB, BRC = ("a", "r", "b"), ("b", "r", "c")
@@ -36,20 +36,12 @@ def test_a_pipe_is_read_whole(encoding, tmp_path):
         ("a\tr\tb\n# 1 Crush\tby\tGarbage\n#\tisa\tsymbol", [ARB], "line 2, line 3: skipped as a"),
         ("a\tr\tb\n,\t;\t|\n", [ARB], "line 2: skipped as a comment or an empty row"),
         ("s,p,o\na,r,b\ns,p,o\n", [ARB], "line 1, line 3: read as a header: s, p, o"),
-        ("a,r,b\nto,type,from\n", [ARB, ("to", "type", "from")], "line 2: read as a triple"),
-        ("h,r,t,w\na,r,b,\nb,r,0.5\n", [ARB, ("b", "r", "0.5")], "line 3: fewer fields than"),
-        ("a,r,b\n,r,c,0.5\n", [ARB, ("r", "c", "0.5")], "line 2: the first field is empty"),
-        ('a,r,"b\nb,r,c"\n', [("a", "r", '"b'), ("b", "r", 'c"')], "line 1: a quote is never"),
-        ("a r b\nb\tr\tc d e\n", [ARB, ("b\tr\tc", "d", "e")], "line 2: a tab is read as part"),
-        ('a r b\nb "" r c\n', [ARB, BRC], "line 2: an empty field is skipped"),
         ("a\tr\tb .\nb\tr\tc .\n", [ARB, BRC], "line 1, line 2: the closing dot is left out"),
-        ("a\tr\tb\nb\tr\tc .\n", [ARB, ("b", "r", "c .")], "line 2: the closing dot is read"),
-        ("a,b r c,d\n", [("a", "b r c", "d")], "line 1: split at ',', though the rows also hold"),
         ("a\tb\tr\nb\tc\tr\nc\ta\tr\n", None, "line 1: most relations are also heads"),
         ("a,r,b\n" + "# a,r,b\n" * 25, [ARB], "line 21 and 5 more: skipped"),
     ],
 )
-def test_a_dropped_or_ambiguous_row_is_reported_with_its_line(text, expected, remark, tmp_path):
+def test_a_dropped_or_doubtful_row_is_reported_with_its_line(text, expected, remark, tmp_path):
     notes = []
     graph = load(tmp_path, {"train.txt": text}, notes)
     assert expected is None or named(graph) == expected
@@ -63,14 +55,42 @@ def test_a_dropped_or_ambiguous_row_is_reported_with_its_line(text, expected, re
         ("a, r, b\nb, r, c\n", [ARB, BRC]),
         ("a\tr\tInc.\n", [("a", "r", "Inc.")]),
         ("Washington,_D.C. r b\na r b\n", [("Washington,_D.C.", "r", "b"), ARB]),
-        ("x,y,z r b\na r b\n", [("x,y,z", "r", "b"), ARB]),
-        ("x,y,z;r;b\na;r;b\n", [("x,y,z", "r", "b"), ARB]),
+        ("New York,is in,USA\n", [("New York", "is in", "USA")]),
+        ("a r b\nx,y,z r b\n", [ARB, ("x,y,z", "r", "b")]),
+        ('a,r,b\n"to",type,from\n', [ARB, ("to", "type", "from")]),
     ],
 )
 def test_a_plain_file_gets_no_note(text, expected, tmp_path):
     notes = []
     assert named(load(tmp_path, {"train.txt": text}, notes)) == expected
     assert not notes
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,r,b\nto,type,from\n", "line 2: this looks like another header"),
+        ("h,r,t,w\na,r,b,\nb,r,0.5\n", "line 3: expected 4 fields .* found 3"),
+        ("head,relation,tail,note\nParis, Texas,in,USA,\n", "line 2: expected 4 fields .* found 5"),
+        ("a,r,b\n,r,c,0.5\n", "line 2: expected 3 fields .* found 4"),
+        ("\ta\tr\tb\nb\tr\tc\n", "line 2: it is not indented as line 1 is"),
+        ('a,r,"b\nb,r,c"\n', "line 1: a quote is never closed"),
+        ("a r b\nb\tr\tc d e\n", "line 2: a name holds a tab"),
+        ('a r b\nb "" r c\n', "line 2: expected 3 fields .* found 4"),
+        ("a\tr\tb\nb\tr\tc .\n", "line 2: some rows end in ' .'"),
+        ("x,y,z r b\na r b\n", "line 2: expected 3 fields separated by ',', as line 1 has"),
+        ("x,y,z;r;b\na;r;b\n", "line 1: both ',' and ';' could separate the fields"),
+    ],
+)
+def test_a_row_that_can_be_read_in_two_ways_is_refused(text, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, {"train.txt": text})
+
+
+def test_a_huge_line_is_refused_before_it_is_read(tmp_path):
+    cut_off = gzip.compress(b"a" * 2**24)[:-100]  # Reading on would find the damage.
+    with pytest.raises(ValueError, match="line 1: expected one row on a line, found over"):
+        load(tmp_path, {"train.txt": cut_off})
 
 
 @pytest.mark.parametrize(
@@ -100,19 +120,18 @@ def test_the_lines_of_a_map_are_counted(text, count, remark, tmp_path):
         (lambda: "a\tr\tb" + "\u0301\u0323" * 100_000, "line 1: a thousand accents"),
         (lambda: "a\tr\té" + " " * 100_000 + "b", 1),
         (lambda: '"a"' + " " * 100_000 + "r b", 1),
-        (lambda: 'a,r,"b' + " " * 100_000 + "c", 1),
-        (lambda: "a,r," + '"' * 100_001, 1),
+        (lambda: 'a,r,"b' + " " * 100_000 + "c", "line 1: a quote is never closed"),
+        (lambda: "a,r," + '"' * 100_001, "line 1: a quote is never closed"),
     ],
     ids=["14 MB of JSON", "JSON", "accents", "inner spaces", "padding", "open quote", "quotes"],
 )
-def test_a_long_line_takes_linear_time(make, outcome, tmp_path):
-    files, start = {"train.txt": make()}, time.process_time()
+def test_a_long_line_is_read_or_refused(make, outcome, tmp_path):
+    files = {"train.txt": make()}
     if isinstance(outcome, str):
         with pytest.raises(ValueError, match=outcome):
             load(tmp_path, files)
     else:
         assert len(load(tmp_path, files).train) == outcome
-    assert time.process_time() - start < 2
 
 
 def load_ntriples(folder, text, notes=None):

@@ -5,9 +5,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ms_optim.kge import partition
-from ms_optim.kge.runs import share_out
-from ms_optim.kge.sampling import BatchShape, Dropout, Place, batches
+from ms_optim.kge.data.sampling import BatchShape, Dropout, SamplerState, batches
+from ms_optim.kge.training import runs
+from ms_optim.kge.training.runs import share_out
 
 
 def triples_with(counts):
@@ -53,7 +53,11 @@ def test_the_order_of_the_triples_does_not_matter():
 
 
 def test_a_stream_goes_on_from_any_place():
-    triples, shape, place = triples_with([12, 8]), BatchShape(8, 4, 5, Dropout(0.5, 3)), Place()
+    triples, shape, place = (
+        triples_with([12, 8]),
+        BatchShape(8, 4, 5, Dropout(0.5, 3)),
+        SamplerState(),
+    )
     stream = batches(triples, 50, shape, np.random.default_rng(0), place=place)
     places, taken = zip(*[(copy.deepcopy(place), next(stream)) for _ in range(16)])
     for start in range(1, 12):
@@ -108,7 +112,7 @@ def test_relation_partition(counts, expected, owned):
     assert [share.owned_relations.tolist() for share in shares] == owned
 
 
-@pytest.mark.parametrize("divide", [partition.at_random, partition.by_relation])
+@pytest.mark.parametrize("divide", [runs.divide_at_random, runs.divide_by_relation])
 def test_parts_hold_every_triple_once_and_balance(divide):
     generator = np.random.default_rng(0)
     for _ in range(50):

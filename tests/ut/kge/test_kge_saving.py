@@ -20,7 +20,8 @@ import numpy as np
 import pytest
 
 from ms_optim.cli.main import main
-from ms_optim.kge import runs, transaction
+from ms_optim.kge.training import runs
+from ms_optim.support import transaction
 from tests.kge_support import contents, moments_of, write
 
 ENTITIES, RELATIONS = "toy_DistMult_entity.npy", "toy_DistMult_relation.npy"

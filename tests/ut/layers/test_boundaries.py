@@ -26,6 +26,14 @@ def test_private_names_are_in_one_module():
     assert files_with(r"\b(mindspore|ms)(\.\w+)*(\.| import )_[a-z]") == {"_mindspore.py"}
 
 
+def test_stack_frames_are_read_in_one_module():
+    assert files_with(r"currentframe|_getframe|f_back|inspect\.stack") == {"stock/frames.py"}
+
+
+def test_no_module_is_too_long_to_have_one_job():
+    assert [p.name for p in SOURCE.rglob("*.py") if p.read_text().count("\n") > 500] == []
+
+
 def test_mypy_catches_a_wrong_call(tmp_path):
     pytest.importorskip("mypy")
     calls = [

@@ -2,6 +2,8 @@
 #include <pthread.h>
 #include <stdio.h>
 
+#include <string>
+
 struct Driver {
   int (*push)(void* context);
   int (*pop)(void** context);
@@ -37,7 +39,7 @@ struct Watched {
 
 struct Plan : Description {
   Plan* next;
-  bool retired;
+  std::string refusal;  // Unless empty, the error of any graph that launches it.
   Watched* watched;  // The fixed inputs, if MindSpore's tensors can be read.
 };
 
@@ -46,7 +48,7 @@ static pthread_mutex_t plans_lock = PTHREAD_MUTEX_INITIALIZER;
 
 extern "C" Plan* Describe(const Description* description) {
   pthread_mutex_lock(&plans_lock);
-  Plan* plan = plans = new Plan{*description, plans, false, nullptr};
+  Plan* plan = plans = new Plan{*description, plans, "", nullptr};
   pthread_mutex_unlock(&plans_lock);
   return plan;
 }
@@ -60,7 +62,7 @@ extern "C" void Watch(Plan* plan, void* fixed) {
   }
 }
 
-extern "C" void Retire(Plan* plan) { plan->retired = true; }
+extern "C" void RefuseGraphs(Plan* plan, const char* reason) { plan->refusal = reason; }
 
 extern "C" void Forget(Plan* plan) {
   pthread_mutex_lock(&plans_lock);
@@ -188,10 +190,12 @@ static const Plan& plan_of(const int64_t* key) {
   const Plan* plan = plans;
   while (plan && memcmp(plan->key, key, sizeof plan->key)) plan = plan->next;
   pthread_mutex_unlock(&plans_lock);
-  if (plan && !plan->retired) return *plan;
-  throw Refusal("this graph was compiled %s; build the training step again",
-                plan ? "before add_param_group or another change to the optimizer"
-                     : "for an optimizer that this process lacks");
+  if (!plan) {
+    throw Refusal("this graph was compiled for an optimizer that this process lacks; %s",
+                  "build the training step again");
+  }
+  if (!plan->refusal.empty()) throw Refusal("%s", plan->refusal.c_str());
+  return *plan;
 }
 
 // What a graph calls. The first input is the plan's ticket.

@@ -11,7 +11,8 @@ import numpy as np
 from mindspore import communication, nn
 
 import ms_optim
-from ms_optim.engine.sharding import messages, shard_files
+from ms_optim.checkpoints import shard_files
+from ms_optim.engine.ranks import messages
 from tests import support
 from tests.table import ROWS
 
@@ -149,7 +150,7 @@ def step(name, mode="pynative", steps=5, largest_message=messages.LARGEST_MESSAG
 def step_as_on_a_device():
     """Outside a graph, ranks on CPU gather in place. This takes the other devices' route."""
     optimizer = build("AdamW", accumulate=2)
-    optimizer._assembled.runner.__dict__["_on_cpu"] = False
+    optimizer._engine.step.inner.__dict__["_on_cpu"] = False
     support.run(optimizer, 5)
     return outcome(optimizer)
 
@@ -172,7 +173,7 @@ def state_bytes(name, **arguments):
         optimizer = ms_optim.Muon(groups, shard=True)
     else:
         optimizer = build(name, shapes=[(8000, 64), *block * 4], **arguments)
-    return sum(buffer.nbytes for buffer in optimizer._built.backend.layout.buffers)
+    return sum(buffer.nbytes for buffer in optimizer._engine.backend.layout.buffers)
 
 
 def save(folder, name, **arguments):
@@ -199,7 +200,7 @@ def resume(folder, name, route="shards", **arguments):
     return {"left": left, "loaded": loaded, **outcome(optimizer)}
 
 
-def uninterrupted(name, **arguments):
+def signals_held(name, **arguments):
     optimizer = build(name, **arguments)
     support.run(optimizer, 6)
     return outcome(optimizer)

@@ -1,0 +1,1 @@
+"""The `Optimizer` base class, and reading a declaration from a subclass."""

@@ -1,0 +1,94 @@
+"""An Engine's state as Parameters with names: what checkpoints hold, and what attributes show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+
+import mindspore as ms
+import numpy as np
+
+from ms_optim.backends import memory
+from ms_optim.checkpoints.compact import parts_of
+from ms_optim.checkpoints.saved import AVERAGED_KEY, FORMAT, FORMAT_KEY, GROUP_PREFIX, identity
+from ms_optim.engine.engine import Engine
+from ms_optim.settings.declaration import StockState
+from ms_optim.state.entries import DerivedEntry, Role, StateEntry
+from ms_optim.state.views import StateView
+
+
+class Listing:
+    """`views` has every entry by key, and `listed` what checkpoints hold, apart from weights."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, request = engine, engine.request
+        shown = [entry for entry in engine.entries if entry.attribute]
+        is_compact = request.options["compact_checkpoints"]
+        compacted = [entry for entry in shown if is_compact and not entry.is_shared]
+        groups = (
+            DerivedEntry(GROUP_PREFIX + name, "", (), "int32", partial(int, group.number))
+            for (name, _), group in zip(request.parameters, request.group_of_each)
+            if request.has_own_rate(group)
+        )
+        refuse = partial(engine.averaging.refuse, "a checkpoint of the optimizer")
+        entries: list[StateEntry | DerivedEntry] = [
+            *shown,
+            *(part for entry in compacted for part in parts_of(entry)),
+            *_stock_state(engine),
+            *groups,
+            *identity(request.declaration.name, refuse),
+        ]
+        self.views = {entry.key: StateView.onto(entry, engine.counts) for entry in entries}
+        left_out = {*compacted, *(entry for entry in shown if entry.role is Role.UNSAVED)}
+        saved = {key: view for key, view in self.views.items() if view.entry not in left_out}
+        self.listed: dict[str, ms.Parameter] = {**engine.scalars.saved, **saved}
+        counters = request.declaration.stock.counters
+        # The names of the scalars, by the attributes that show them.
+        self.scalars = {name: name for name in engine.scalars}
+        self.scalars.update({each.attribute: each.key for each in counters})
+
+    @cached_property
+    def attributes(self) -> dict[str, list[StateView]]:
+        """The views that each attribute, such as `exp_avg`, lists."""
+        by_attribute: dict[str, list[StateView]] = {}
+        for view in sorted(self.views.values(), key=lambda each: each.entry.position):
+            by_attribute.setdefault(view.entry.attribute, []).append(view)
+        return by_attribute
+
+    def write_attribute(self, name: str, values: list[ms.Tensor]) -> None:
+        views = self.attributes[name]
+        if len(values) != len(views):
+            raise ValueError(f"{name} has {len(views)} entries, got {len(values)}")
+        for view, each in zip(views, values):
+            each = each.init_data() if each.has_init else each
+            if not np.array_equal(memory.to_numpy(each), view.asnumpy()):
+                view.assign_value(each)
+
+    def snapshot(self) -> dict[str, ms.Parameter]:
+        """Return a copy of the state, without the weights.
+
+        That is safe inside `averaged()` too, where it notes which weights must not resume it.
+        """
+        gathered = self.engine.gather_sharded_state()
+        arrays = {entry.key: array for entry, array in gathered.items()}
+        arrays[FORMAT_KEY] = np.array(FORMAT, np.int32)
+        arrays = {
+            key: arrays[key] if key in arrays else each.asnumpy().copy()
+            for key, each in self.listed.items()
+        }
+        if (mark := self.engine.averaging.mark()) is not None:
+            arrays[AVERAGED_KEY] = np.array(mark, np.int32)
+        return {key: memory.parameter_over(array, key) for key, array in arrays.items()}
+
+
+def _stock_state(engine: Engine) -> Iterator[DerivedEntry]:
+    """Yield what the stock class needs, beyond our own state, to resume from our checkpoints."""
+
+    def value(state: StockState, position: int) -> float:
+        return state.value(engine.counts.of(position))
+
+    for state in engine.request.declaration.stock.derived:
+        for position, (name, parameter) in enumerate(engine.request.parameters):
+            compute = partial(value, state, position)
+            key, shape = state.prefix + name, parameter.shape
+            yield DerivedEntry(key, state.attribute, shape, "float32", compute)

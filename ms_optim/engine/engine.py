@@ -1,0 +1,120 @@
+"""The Engine: one optimizer's step, its state, and what the host can ask of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import mindspore as ms
+import numpy as np
+
+from ms_optim.backends import memory, transfer
+from ms_optim.backends.base import Backend
+from ms_optim.compiler.program import Program, Runs
+from ms_optim.engine import readout
+from ms_optim.engine.averaging import Averaging
+from ms_optim.engine.ranks.job import Ranks
+from ms_optim.engine.ranks.messages import gather_on_host
+from ms_optim.engine.ranks.step import ShardedStep
+from ms_optim.engine.rates import Rates
+from ms_optim.engine.step import DenseStep, GuardedStep
+from ms_optim.engine.tables import StepWithTables, TableUpdate
+from ms_optim.settings.request import Request
+from ms_optim.state.counts import Counts
+from ms_optim.state.entries import StateEntry
+from ms_optim.state.scalars import Scalars
+
+_STALE = (
+    "this graph was compiled before add_param_group or another change to the optimizer; "
+    "build the training step again"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Engine:
+    """What `build_engine` makes of a request. A change to the optimizer makes another."""
+
+    request: Request
+    program: Program
+    ranks: Ranks
+    runs: Sequence[Runs]  # Of each parameter, if the state is sharded.
+    scalars: Scalars
+    backend: Backend
+    accumulator: Backend | None  # For the calls that do not update, if that saves work.
+    tables: Mapping[int, TableUpdate]  # By the positions of their handles.
+    entries: Sequence[StateEntry]
+    counts: Counts
+    check_graph: Callable[[Engine], None]  # Called whenever a graph compiles the step.
+
+    @cached_property
+    def step(self) -> GuardedStep:
+        """`step(gradients)` is one call of the optimizer, from Python or in a graph."""
+        dense = ShardedStep(self) if self.runs else DenseStep(self)
+        return GuardedStep(self, StepWithTables(self, dense) if self.tables else dense)
+
+    @cached_property
+    def averaging(self) -> Averaging:
+        return Averaging(self)
+
+    @cached_property
+    def rates(self) -> Rates:
+        return Rates(self)
+
+    @cached_property
+    def is_one_call(self) -> bool:
+        """Whether a step from Python is one native call, which no signal handler can interrupt."""
+        return self.backend.is_one_call and not (self.tables or self.runs)
+
+    def before_a_step(self) -> None:
+        """Refuse a step that must not run, and settle the counts of state restored by hand."""
+        self.averaging.before_a_step()
+        self.counts.before_a_step()
+
+    def before_a_graph(self) -> None:
+        self.check_graph(self)
+        self.before_a_step()
+
+    def refuse_graphs(self, reason: str | None) -> None:
+        """Make the graphs that hold this step fail with `reason`, or with None run again."""
+        for backend in (self.backend, self.accumulator):
+            if backend is not None:
+                backend.refuse_graphs(reason)
+
+    def retire(self) -> None:
+        """Keep graphs from training state that a later Engine has taken over."""
+        self.refuse_graphs(_STALE)
+
+    @property
+    def accumulated_calls(self) -> int:
+        held = self.scalars.get("accumulated_calls")
+        return 0 if held is None else int(held.asnumpy())
+
+    def flush(self) -> ms.Tensor:
+        """Close the open window with a call that has no gradients."""
+        calls = self.accumulated_calls
+        last = max(calls, self.request.options["accumulate"] - 1)
+        transfer.write(self.scalars["accumulated_calls"], last)
+        transfer.write(self.scalars["window_padding"], last + 1 - calls)
+        return self.step((None,) * len(self.request.parameters))
+
+    def write_scalar(self, name: str, value: object) -> None:
+        transfer.write(self.scalars[name], memory.to_numpy(value))
+
+    def gather_sharded_state(self) -> dict[StateEntry, np.ndarray]:
+        """Return the whole of each sharded entry. Every rank must ask."""
+        self.ranks.require_same(
+            ("snapshot", self.scalars.global_step),
+            "all ranks must call state_dict() after the same step",
+        )
+        sharded = [entry for entry in self.entries if entry.runs]
+        own, runs = [each.read_own() for each in sharded], [each.runs for each in sharded]
+        whole = gather_on_host(own, runs, self.ranks)
+        return {entry: flat.reshape(entry.shape) for entry, flat in zip(sharded, whole)}
+
+    def recompute(self, entries: Sequence[StateEntry]) -> None:
+        """Give per-tensor numbers the values that the rule would have, at today's settings."""
+        readout.recompute(self, entries)
+
+    def explain(self) -> str:
+        return readout.explanation(self)

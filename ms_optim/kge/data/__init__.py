@@ -1,0 +1,1 @@
+"""Reading a knowledge graph, and sampling batches from it."""

@@ -1,0 +1,1 @@
+"""Score functions and losses, with their gradients."""

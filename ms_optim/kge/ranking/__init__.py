@@ -1,0 +1,1 @@
+"""What trained tables answer: ranks, the best triples and similar rows."""

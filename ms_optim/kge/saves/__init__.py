@@ -1,0 +1,1 @@
+"""Saved embeddings and checkpoints, on disk."""

@@ -1,0 +1,139 @@
+"""A checkpoint: a folder of arrays and their description, which is replaced as a whole."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ms_optim.kge.console import note
+from ms_optim.kge.data.sampling import SamplerState
+from ms_optim.kge.saves.manifest import Record
+from ms_optim.support.transaction import digest_of, digest_of_file, exclusive, write_together
+
+_DESCRIPTION, _FORMAT = "checkpoint.json", "ms_optim kge checkpoint 1"
+
+
+@dataclass(frozen=True)
+class Run:
+    flags: Record
+    data_digest: str
+    workers: int
+
+
+@dataclass(frozen=True)
+class Position:
+    """What a worker needs, beside the tables, to go on where it was."""
+
+    place: SamplerState = field(default_factory=SamplerState)
+    private_updates: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Validations:
+    best_step: int | None = None
+    best_mrr: float = 0.0
+    since_best: int = 0
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    run: Run
+    positions: list[Position]
+    validations: Validations
+    is_final: bool
+    digests: dict[str, str]
+
+    @property
+    def step(self) -> int:
+        return self.positions[0].place.step
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Mapped, once they are known to be the ones that were written."""
+        with exclusive(self.folder, note):
+            for name, digest in self.digests.items():
+                path = self.folder / name
+                if not path.is_file() or digest_of_file(path) != digest:
+                    raise ValueError(f"cannot resume: {path} is missing, or has changed")
+            return {Path(name).stem: np.load(self.folder / name, "r") for name in self.digests}
+
+
+def folder_name(dataset: str, model: str) -> str:
+    return f"{Path(dataset).name}_{model}_checkpoint"
+
+
+def read(folder: Path) -> Checkpoint | None:
+    """None if none was ever completed there."""
+    if not folder.is_dir():
+        return None
+    with exclusive(folder, note):
+        return _read(folder)
+
+
+def check_free(folder: Path) -> None:
+    """Fails if a new run's checkpoints would destroy something there."""
+    earlier = read(folder)
+    if earlier and not earlier.is_final:
+        raise ValueError(
+            f"{folder} holds a run that ended early, at step {earlier.step}. "
+            "Add --resume to go on with it, or delete that folder to start again"
+        )
+    if not earlier and os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        raise ValueError(f"{folder} is needed for checkpoints, and holds something else; move it")
+
+
+def write(
+    folder: Path,
+    run: Run,
+    positions: list[Position],
+    validations: Validations,
+    is_final: bool,
+    arrays: Mapping[str, np.ndarray],
+) -> None:
+    files = {f"{name}.npy": array for name, array in arrays.items()}
+    description = {
+        "format": _FORMAT,
+        "run": asdict(run),
+        "positions": [asdict(each) for each in positions],
+        "validations": asdict(validations),
+        "is_final": is_final,
+        "files": {name: digest_of(array) for name, array in files.items()},
+    }
+    text = json.dumps({**description, "sha256": _digest(description)}, indent=2) + "\n"
+    folder.mkdir(parents=True, exist_ok=True)
+    with exclusive(folder, note):
+        earlier = _read(folder)
+        write_together(folder, {**files, _DESCRIPTION: text.encode()})
+        for name in earlier.digests.keys() - files.keys() if earlier else ():
+            (folder / name).unlink(missing_ok=True)
+
+
+def _read(folder: Path) -> Checkpoint | None:
+    path = folder / _DESCRIPTION
+    if not path.exists():
+        return None
+    try:
+        found = json.loads(path.read_bytes())
+        if found["format"] != _FORMAT:
+            raise ValueError(f"its format is {found['format']!r}")
+        if found.pop("sha256") != _digest(found):
+            raise ValueError("it has changed since it was written")
+        positions = [
+            Position(SamplerState(**each["place"]), each["private_updates"])
+            for each in found["positions"]
+        ]
+        run, validations = Run(**found["run"]), Validations(**found["validations"])
+        digests = {Path(name).name: digest for name, digest in found["files"].items()}
+        return Checkpoint(folder, run, positions, validations, found["is_final"], digests)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged, or is not a checkpoint's: {error}") from error
+
+
+def _digest(description: Mapping[str, object]) -> str:
+    return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,119 @@
+"""What is kept of a run: its best tables, its checkpoints and its save."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from ms_optim import sparse
+from ms_optim.kge.console import note, say
+from ms_optim.kge.saves import checkpoint
+from ms_optim.kge.saves.checkpoint import Checkpoint, Position, Run, Validations
+from ms_optim.kge.saves.store import Save
+
+_Tables = Mapping[str, sparse.HostTable]
+_BEST = "best"
+
+
+class Keeper:
+    """It touches the tables only while all workers wait."""
+
+    def __init__(self, save: Save | None, keeps_best: bool, patience: int | None) -> None:
+        self._save, self._keeps_best, self._patience = save, keeps_best, patience
+        self._validations = Validations()
+        self._best: dict[str, np.ndarray] = {}
+        self._run: Run | None = None
+        self._resumed: Checkpoint | None = None
+        self.saved_in: Path | None = None
+
+    def use_checkpoints(self, run: Run, resumed: Checkpoint | None) -> None:
+        assert self._save is not None
+        self._run, self._resumed = run, resumed
+        if resumed is None:
+            if self._save.folder:
+                checkpoint.check_free(self._checkpoint_folder())
+        elif resumed.run.data_digest != run.data_digest:
+            raise ValueError(
+                f"cannot resume from {resumed.folder}: its run had other triples, weights or ids; "
+                "give the same files as then, with their lines in the same order"
+            )
+        elif resumed.run.workers != run.workers:
+            raise ValueError(
+                f"cannot resume from {resumed.folder}: its run had {resumed.run.workers} "
+                f"workers, and this one has {run.workers}; give the same --num_proc"
+            )
+
+    def restore(self, tables: _Tables, workers: int) -> list[Position]:
+        """Gives where each worker starts."""
+        if self._resumed is None:
+            return [Position() for _ in range(workers)]
+        parts: dict[str, dict[str, np.ndarray]] = {}
+        for name, array in self._resumed.arrays().items():
+            owner, _, part = name.partition(".")
+            parts.setdefault(owner, {})[part] = array
+        for name, table in tables.items():
+            table.load_state_dict(parts[name])
+        self._best = {name: np.array(array) for name, array in parts.get(_BEST, {}).items()}
+        self._validations = self._resumed.validations
+        say(f"Resuming at step {self._resumed.step} from {self._resumed.folder}")
+        return self._resumed.positions
+
+    def validated(self, tables: _Tables, step: int, mrr: float) -> None:
+        """Of equally good tables the later are kept, though they count as no progress."""
+        seen = self._validations
+        seen.since_best = 0 if mrr > seen.best_mrr else seen.since_best + 1
+        if self.should_stop():
+            say(f"Stopping at step {step}: no better MRR in {self._patience} validations")
+        if mrr < seen.best_mrr:
+            return
+        seen.best_step, seen.best_mrr = step, mrr
+        if self._keeps_best:
+            for name, table in tables.items():
+                self._best.pop(name, None)  # First, so that there are never two copies.
+                self._best[name] = table.weights.copy()
+
+    def should_stop(self) -> bool:
+        return self._patience is not None and self._validations.since_best >= self._patience
+
+    def paused(self, tables: _Tables, positions: list[Position], is_final: bool) -> None:
+        assert self._run is not None
+        step = positions[0].place.step
+        _check_finite({name: table.weights for name, table in tables.items()}, f"at step {step}")
+        arrays = {f"{_BEST}.{name}": weights for name, weights in self._best.items()}
+        for name, table in tables.items():
+            parts = {"weights": table.weights, **table.state, "step": np.array(table.step)}
+            arrays |= {f"{name}.{part}": array for part, array in parts.items()}
+        try:
+            folder = self._checkpoint_folder()
+            checkpoint.write(folder, self._run, positions, self._validations, is_final, arrays)
+        except (OSError, ValueError) as error:  # Ending the run would lose more than a checkpoint.
+            note(f"could not write the checkpoint of step {step}, and the run goes on: {error}")
+        else:
+            say(f"Checkpoint of step {step} in {folder.parent}")
+
+    def finish(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Afterwards the tables are those that were saved."""
+        if self._best:
+            best = self._validations
+            say(f"Keeping the tables of step {best.best_step}, with valid MRR {best.best_mrr:.4f}")
+            for name, table in weights.items():
+                table[...] = self._best.pop(name)
+        _check_finite(weights, "after training")
+        if self._save:
+            self.saved_in = self._save.write(weights)
+            say(f"Saved in {self.saved_in}")
+
+    def _checkpoint_folder(self) -> Path:
+        assert self._save is not None
+        return self._save.own_folder() / checkpoint.folder_name(
+            self._save.dataset, self._save.model
+        )
+
+
+def _check_finite(tables: Mapping[str, np.ndarray], when: str) -> None:
+    """The loss is sampled before an update, and from a few rows."""
+    for name, table in tables.items():
+        if not np.isfinite([table.min(), table.max()]).all():
+            raise ValueError(f"the {name} table is not finite {when}; lower --lr or --gamma")

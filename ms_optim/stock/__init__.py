@@ -1,0 +1,1 @@
+"""What MindSpore expects of an optimizer: its attributes, hooks, loader and export."""

@@ -1,0 +1,166 @@
+"""Checkpoints that every rank writes its share of, and that any number of ranks can resume."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import mindspore as ms
+import numpy as np
+from mindspore import nn, ops
+
+from ms_optim._mindspore import own_parameters
+from ms_optim.backends import memory, transfer
+from ms_optim.cell.optimizer import Optimizer
+from ms_optim.checkpoints import shard_files
+from ms_optim.checkpoints.loading import Strictness
+from ms_optim.checkpoints.saved import StateError, Unread, require_match
+from ms_optim.checkpoints.shard_files import Part
+from ms_optim.engine.ranks.job import ranks_of_job
+from ms_optim.settings import checks
+from ms_optim.state.entries import DerivedEntry, StateEntry
+from ms_optim.state.views import StateView
+from ms_optim.support.signals import signals_held
+
+_STATE, _WEIGHTS = "state", "weights"
+
+
+def save_shards(
+    folder: str | os.PathLike[str], optimizer: Optimizer, network: nn.Cell | None = None
+) -> None:
+    """Save the optimizer's state and its weights. Every rank must call it, after the same step.
+
+    Each rank writes its own share, so nothing is gathered. The folder's earlier checkpoint stays
+    until this one is complete. It works without `shard=True` too, and in a single process.
+
+    The folder holds `manifest.json`, which names the last complete save, and a subfolder such as
+    `shards-000002` with a file such as `rank-0-of-2.zip` for each rank. Rank 0's also holds the
+    counters and the weights. Compressed state is saved as float32, and loads exactly.
+
+    Args:
+        folder: One that all ranks see. It is made if need be.
+        optimizer: An optimizer of this library.
+        network: Its other Parameters, such as running statistics, are saved too, from rank 0.
+
+    Examples:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> ms_optim.save_shards("run", ms_optim.Adam([w], shard=True))
+        >>> import os
+        >>> sorted(os.listdir("run"))
+        ['manifest.json', 'shards-000001']
+    """
+    weights, ranks = _weights(optimizer, network), ranks_of_job()
+    optimizer._engine.averaging.refuse("a checkpoint of the optimizer")
+    ranks.require_same(
+        ("save", optimizer._engine.scalars.global_step),
+        "all ranks must call save_shards() after the same step",
+    )
+    shard_files.write(Path(folder), ranks, _parts(optimizer, weights, ranks.own == 0))
+
+
+def load_shards(
+    folder: str | os.PathLike[str],
+    optimizer: Optimizer,
+    network: nn.Cell | None = None,
+    strict: bool = True,
+    *,
+    rename: Mapping[str, str] | None = None,
+) -> tuple[list[str], list[str]]:
+    """Load what `save_shards` wrote, from any number of ranks. Every rank must call it.
+
+    Each rank reads its own share. If that fails on one rank, nothing is loaded on any.
+
+    Args:
+        folder: As given to `save_shards`.
+        optimizer: Gets the state, and its parameters get their weights.
+        network: Gets its other Parameters.
+        strict: With `False`, what is missing keeps its value and what is surplus is ignored.
+        rename: From the saved names of the optimizer's parameters to today's.
+
+    Returns:
+        The names of what is missing, and of what is surplus.
+
+    Raises:
+        FileNotFoundError: If a shard is missing, or no save was completed. After a save that was
+            cut off, it warns and loads the one before.
+        ValueError: If a shard is truncated or fails its checksum.
+
+    Examples:
+        >>> w = ms.Parameter([1.0, -2.0], "w")
+        >>> ms_optim.save_shards("run", ms_optim.Adam([w]))
+        >>> blank = ms.Parameter([0.0, 0.0], "w")
+        >>> ms_optim.load_shards("run", ms_optim.Adam([blank]))
+        ([], [])
+        >>> print(blank.asnumpy())
+        [ 1. -2.]
+    """
+    weights, strict = _weights(optimizer, network), checks.flag("strict", strict)
+    optimizer._engine.averaging.refuse("loading weights")
+    with ranks_of_job().together(f"loading {folder}"), shard_files.read(Path(folder)) as saved:
+        state = {name: value for (section, name), value in saved.items() if section == _STATE}
+        strictness = Strictness.STRICT if strict else Strictness.LENIENT
+        loading = optimizer._prepare_loading(state, strictness, rename=rename)
+        met = {each.name: name for name, each in optimizer._engine.request.parameters}
+        names = {old: met.get(new, new) for old, new in (rename or {}).items()}
+        found = {
+            names.get(name, name): value
+            for (section, name), value in saved.items()
+            if section == _WEIGHTS
+        }
+        missing = [name for name in weights if name not in found]
+        unexpected = [name for name in found if name not in weights]
+        if strict:
+            receiver = "an optimizer without its `network`" if network is None else "the network"
+            require_match(missing, unexpected, receiver)
+        values = {
+            name: _fitted(name, found[name], weights[name]) for name in found.keys() & weights
+        }
+    with signals_held():
+        for name, value in values.items():
+            _overwrite(weights[name].init_data(), value)
+        loading.finish()
+    return loading.missing + missing, loading.unexpected + unexpected
+
+
+def _weights(optimizer: Optimizer, network: nn.Cell | None) -> dict[str, ms.Parameter]:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be one of ms_optim's, got {type(optimizer).__name__}")
+    if network is not None and not isinstance(network, nn.Cell):
+        raise TypeError(f"network must be a Cell or None, got {type(network).__name__}")
+    weights = dict(optimizer._engine.request.parameters)
+    known = {id(parameter) for parameter in own_parameters(optimizer).values()}
+    for parameter in network.get_parameters() if network is not None else ():
+        if id(parameter) not in known:
+            if parameter.name in weights:
+                raise ValueError(f"two parameters are named {parameter.name!r}; rename one")
+            weights[parameter.name] = parameter
+    return weights
+
+
+def _parts(
+    optimizer: Optimizer, weights: dict[str, ms.Parameter], is_first: bool
+) -> Iterator[Part]:
+    """What all ranks hold comes from the first. The stock class's own state is left out."""
+    for key, listed in optimizer._state.listed.items():
+        entry = listed.entry if isinstance(listed, StateView) else None
+        if isinstance(entry, StateEntry) and entry.runs:
+            if entry.own.stop > 0 if 0 not in entry.shape else is_first:
+                yield Part((_STATE, key), entry.shape, entry.own.start, entry.read_own())
+        elif is_first and not (isinstance(entry, DerivedEntry) and entry.attribute):
+            yield Part((_STATE, key), listed.shape, 0, listed.asnumpy())
+    for name, parameter in weights.items() if is_first else ():
+        yield Part((_WEIGHTS, name), parameter.shape, 0, memory.to_numpy(parameter.init_data()))
+
+
+def _fitted(name: str, value: Unread, parameter: ms.Parameter) -> np.ndarray:
+    if value.shape != parameter.shape:
+        raise StateError(f"{name!r} must have shape {parameter.shape}, got {value.shape}")
+    return value.whole()
+
+
+def _overwrite(parameter: ms.Parameter, value: np.ndarray) -> None:
+    if parameter.dtype in memory.DTYPE_NAMES:
+        transfer.write(parameter, memory.from_float32(value, memory.DTYPE_NAMES[parameter.dtype]))
+    else:
+        ops.assign(parameter, ms.Tensor(value, parameter.dtype))
