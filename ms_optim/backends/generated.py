@@ -97,7 +97,7 @@ class Source:
         text = "\n".join(
             f"def {name}({', '.join(['self', *_INPUTS, *arguments])}):\n"
             + "".join(
-                f"    {', '.join(targets)}{' = ' * bool(targets)}{value}\n"
+                f"    {', '.join(targets)}{' = ' if targets else ''}{value}\n"
                 for targets, value in lines
             )
             + f"    return {returned}\n"

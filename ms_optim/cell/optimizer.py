@@ -267,7 +267,7 @@ class Optimizer(hooks.StockOptimizer):
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
-        """Within the block the network has the averaged weights; afterwards, its own again.
+        """Put the averaged weights into the network for a block, and its own back afterwards.
 
         With `shard=True`, every rank must enter it.
         """

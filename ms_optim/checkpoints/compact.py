@@ -71,7 +71,7 @@ class Compact(Bundle):
 
 
 def bundled(state: Mapping[str, object]) -> Mapping[str, object]:
-    """With each piece of small state as one value, under the key that it has in float32."""
+    """Gather each piece of small state into one value, under the key that it has in float32."""
     result = dict(state)
     for found in filter(None, map(_KEY.fullmatch, state)):
         path, codec, key = found[1], _CODECS[found[2]], found[3]

@@ -46,7 +46,7 @@ def _ids(group: Fields) -> list[str]:
 def _names(
     groups: Sequence[Fields], names: Sequence[str], rename: Mapping[str, str]
 ) -> dict[str, str]:
-    """By torch's id: as `rename` says, or by the name that torch was given, or by position."""
+    """Name torch's ids: as `rename` says, or as torch was told, or by position."""
     ids = [each for group in groups for each in _ids(group)]
     known = {
         each: str(name)
@@ -64,7 +64,7 @@ def _names(
 
 
 def from_torch(state: Fields, names: Sequence[str], rename: Mapping[str, str]) -> Saved | None:
-    """None if it is not torch's. `names` are the optimizer's parameters, group by group."""
+    """Read torch's state, or return None for any other. `names` are ours, group by group."""
     if (nested := _nested(state)) is None:
         return None
     (by_parameter, groups), saved = nested, Saved({}, {})

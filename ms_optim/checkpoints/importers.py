@@ -140,7 +140,7 @@ def _adopt_aliases(saved: Saved, target: Target) -> bool:
 
 
 def _place_groups(saved: Saved, target: Target) -> None:
-    """For a file that does not say which parameters a group had."""
+    """Give parameters their saved groups, for a file that does not say which a group had."""
     matches = filter(None, map(_GROUP_RATE.fullmatch, saved.values))
     theirs = {int(m[1]): saved.peek(m[0]).astype(np.float32).tobytes() for m in matches}
     ours = {n: rate.tobytes() for n, rate in target.own_rates.items() if rate is not None}

@@ -18,7 +18,7 @@ from ms_optim.state.views import StateView
 
 
 class Listing:
-    """`views` has every entry by key, and `listed` what checkpoints hold, apart from weights."""
+    """Names an Engine's state. `views` has every entry, and `listed` those that are saved."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine, request = engine, engine.request

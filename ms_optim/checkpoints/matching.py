@@ -28,7 +28,7 @@ class Match:
 
 
 def match(saved: Saved, target: Target, weights: Container[str]) -> Match:
-    """`weights` are names that the network has, and so no keys of state."""
+    """Pair saved keys with entries. `weights` are the network's names, and so no keys of state."""
     found, by_position = Match(), defaultdict[int, list[StateEntry]](list)
     for entry in target.entries:
         by_position[entry.position].append(entry)

@@ -32,7 +32,7 @@ class SavedSettings:
     notes: list[str] = field(default_factory=list)
 
     def take_as_assigned(self) -> None:
-        """For a file with no state: take the settings that it has, and leave the others."""
+        """Take the settings of a file that has no state, and leave the others."""
         for name, first in self.engine.scalars.initial.items():
             is_there = is_setting(self.engine, name) and name in self.saved
             if is_there and self.saved.peek(name).size == first.size:

@@ -119,7 +119,7 @@ class Saved:
 
     @property
     def title(self) -> str | None:
-        """Of the optimizer that saved it."""
+        """The name of the optimizer that saved it."""
         if OPTIMIZER_KEY not in self:
             return None
         name = self.array(OPTIMIZER_KEY, (_NAME_BYTES,), "uint8")

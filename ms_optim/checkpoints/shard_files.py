@@ -55,7 +55,7 @@ class Part:
 
 
 def write(folder: Path, ranks: Ranks, parts: Iterable[Part]) -> None:
-    """Every rank calls this, with its own parts. Either all return, or all raise."""
+    """Save this rank's parts. Every rank calls it, and either all return or all raise."""
     task, number = f"saving to {folder}", 0
     with ranks.together(task):
         if ranks.own == 0:
@@ -155,7 +155,7 @@ def _commit(folder: Path, number: int, ranks: int) -> None:
 
 
 def _remove_saves(folder: Path, is_spent: Callable[[int], bool]) -> None:
-    """Only our own files go. What cannot be removed now does no harm, and the next save retries."""
+    """Delete our own files of spent saves. What cannot go now does no harm, and is tried again."""
     for number, save in _saves(folder).items():
         if is_spent(number):
             with contextlib.suppress(OSError):

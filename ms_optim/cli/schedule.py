@@ -92,7 +92,7 @@ def _rates(training: Training, horizon: int) -> str:
     steps = sorted(events)
     for step, rate in zip(steps, training.rate.schedule(np.array(steps, float))):
         is_late = training.num_steps is not None and step >= training.num_steps
-        remark = ", ".join(events[step] + ["after the run"] * is_late)
+        remark = ", ".join([*events[step], "after the run"] if is_late else events[step])
         lines.append(f"{step:>{width},}  {rate:<12.6g}  {remark}".rstrip())
     return "\n".join(lines)
 

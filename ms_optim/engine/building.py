@@ -90,7 +90,7 @@ def _share_out(
 def _backends(
     request: Request, program: Program, scalars: list[ms.Parameter]
 ) -> tuple[Backend, Backend | None]:
-    """Each backend arranges the program into a Timetable, and renders that."""
+    """Build the backend, which arranges the program into a Timetable and renders that."""
     options, dense = request.options, (request.parameters[at][1] for at in request.dense)
     weights = [each if each.dtype in FLOAT_DTYPES else stand_in_for(each) for each in dense]
     if options["offload"]:

@@ -49,7 +49,7 @@ class Engine:
 
     @cached_property
     def step(self) -> GuardedStep:
-        """`step(gradients)` is one call of the optimizer, from Python or in a graph."""
+        """The Cell that is one call of the optimizer, from Python or in a graph."""
         dense = ShardedStep(self) if self.runs else DenseStep(self)
         return GuardedStep(self, StepWithTables(self, dense) if self.tables else dense)
 

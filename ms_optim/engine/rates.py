@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class Rates:
-    """`owners` has the positions in each group with its own rate; `followers`, all the others."""
+    """Changes the rates of an Engine's groups.
+
+    `owners` has the positions in each group with its own rate; `followers`, all the others.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._scalars = engine, engine.scalars

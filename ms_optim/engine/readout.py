@@ -54,7 +54,7 @@ def _by_position(engine: Engine) -> dict[int, list[StateEntry]]:
 def _known(
     engine: Engine, scalars: Now, entries: Sequence[StateEntry], roots: Sequence[Node]
 ) -> dict[Node, host.Numbers]:
-    """One parameter's settings, and the state that `roots` read."""
+    """Return one parameter's settings, and the state that `roots` read."""
     position, given, used = entries[0].position, dict(scalars), set(nodes.walk(roots))
     for name in engine.program.asked[position]:
         given[setting(name)] = current_setting(engine, scalars, position, name)

@@ -73,7 +73,7 @@ def setting_of(text: str) -> tuple[str, object]:
 
 
 def setting(text: str) -> str:
-    """In one spelling, so that two runs' flags can be compared."""
+    """Read a setting into one spelling, so that two runs' flags can be compared."""
     return "{}={}".format(*setting_of(text))
 
 

@@ -65,7 +65,7 @@ class SavedModel:
         return list(files.values())
 
     def names(self, files: list[TableFile], *maps: Path | None) -> list[Names | None]:
-        """Of the entities and the relations: from `maps`, or else from any saved ones."""
+        """Read the entities' and the relations' names from `maps`, or else from any saved ones."""
         found = []
         for kind, file, given, name in zip(("entity", "relation"), files, maps, MAPS):
             saved = self.folder / map_name(self.dataset, name)

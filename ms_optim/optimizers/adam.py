@@ -7,7 +7,7 @@ from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Functions, Scope, Settings, State, X
 from ms_optim.optimizers import drop_in
 from ms_optim.rules.decay import decayed
-from ms_optim.rules.moments import average, corrected_direction, moment_states, update_moments
+from ms_optim.rules.moments import average, moment_states
 
 
 class Adam(Optimizer, nn.Adam):
@@ -90,11 +90,14 @@ class Adam(Optimizer, nn.Adam):
     @staticmethod
     def rule(F: Functions, p: X, g: X, s: Scope) -> X:
         p, g = decayed(p, g, s)
-        update_moments(g, s)
-        m, v = average(s.m, g, s.beta1) if s.use_nesterov else s.m, s.v
+        s.m = s.beta1 * s.m + (1 - s.beta1) * g
+        s.v = v = s.beta2 * s.v + (1 - s.beta2) * (g * g)
+        m = s.beta1 * s.m + (1 - s.beta1) * g if s.use_nesterov else s.m
         if s.use_amsgrad:
             s.vhat = v = F.maximum(s.vhat, v)
-        return p - s.lr * corrected_direction(F, m, v, s, s.eps_after_correction)
+        root = F.sqrt(1 - s.beta2**s.t)
+        eps = s.eps * root if s.eps_after_correction else s.eps
+        return p - s.lr * (root / (1 - s.beta1**s.t) * m / (F.sqrt(v) + eps))
 
 
 class AdamW(Optimizer):
@@ -208,7 +211,7 @@ class AdamWeightDecay(Optimizer, nn.AdamWeightDecay):
 
     @staticmethod
     def rule(F: Functions, p: X, g: X, s: Scope) -> X:
-        update_moments(g, s)
+        s.m, s.v = average(s.m, g, s.beta1), average(s.v, g * g, s.beta2)
         return p - s.lr * (s.m / (F.sqrt(s.v) + s.eps) + s.weight_decay * p)
 
 

@@ -14,7 +14,7 @@ from ms_optim.checkpoints.saved import OPTIMIZER_KEY
 from ms_optim.language import Described, Functions, Scope, Settings, X, with_settings
 from ms_optim.optimizers import drop_in
 from ms_optim.protocols import Parameter
-from ms_optim.rules.moments import corrected_direction, moment_states, update_moments
+from ms_optim.rules.moments import average, corrected_direction, moment_states
 from ms_optim.settings import checks
 from ms_optim.settings.declaration import Declaration, arguments_of
 
@@ -84,7 +84,7 @@ class Lamb(Optimizer, nn.Lamb):
 
     @staticmethod
     def rule(F: Functions, p: X, g: X, s: Scope) -> X:
-        update_moments(g, s)
+        s.m, s.v = average(s.m, g, s.beta1), average(s.v, g * g, s.beta2)
         update = measured = corrected_direction(F, s.m, s.v, s) + s.weight_decay * p
         if s.eps_in_norm_root:
             root = F.sqrt(1 / (1 - s.beta2**s.t) * s.v + s.eps)

@@ -155,7 +155,9 @@ class LBFGS(nn.Optimizer):
         starts = [_START + each.name for each in self.parameters]
         known = {*scalars, "lbfgs.history", *starts, *(each.name for each in self.parameters)}
         is_named = any(key.startswith(_START) for key in state_dict)  # Format 1 goes by position.
-        missing = [key for key in (*scalars, *starts * is_named) if key not in state_dict]
+        missing = [
+            key for key in (*scalars, *(starts if is_named else ())) if key not in state_dict
+        ]
         surplus = [key for key in state_dict if key not in known]
         if strict:
             require_match(missing, surplus, "LBFGS")

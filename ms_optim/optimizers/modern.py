@@ -9,7 +9,6 @@ from ms_optim.rules.moments import (
     corrected_direction,
     moment_states,
     rectified_direction,
-    update_moments,
 )
 
 
@@ -252,7 +251,7 @@ class AdEMAMix(Optimizer):
             done = F.minimum(s.t / s.slow_warmup_steps, 1)
             alpha = done * alpha
             beta3 = F.exp(1 / average(1 / F.log(beta3), 1 / F.log(s.beta1), done))
-        update_moments(g, s)
+        s.m, s.v = average(s.m, g, s.beta1), average(s.v, g * g, s.beta2)
         s.exp_avg_slow = average(s.exp_avg_slow, g, beta3)
         mixed = s.m + alpha * (1 - s.beta1**s.t) * s.exp_avg_slow  # Only `m` is to be corrected.
         return p * (1 - s.lr * s.weight_decay) - s.lr * corrected_direction(F, mixed, s.v, s)

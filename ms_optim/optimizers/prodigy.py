@@ -16,7 +16,7 @@ from ms_optim.arguments import (
 from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Functions, Scope, State, X, with_settings
 from ms_optim.rules.decay import decayed
-from ms_optim.rules.moments import moment_states, update_moments
+from ms_optim.rules.moments import average, moment_states
 
 
 class Prodigy(Optimizer):
@@ -96,7 +96,7 @@ class Prodigy(Optimizer):
         if s.use_bias_correction:
             rate = rate * (F.sqrt(1 - s.beta2**s.t) / (1 - s.beta1**s.t))
         kept, g = decayed(p, g, with_settings(s, lr=rate))
-        update_moments(d * g, s)
+        average(d * g, s)
 
         s.p0 = F.where(s.t == 1, p, s.p0)
         weight = d / s.d0  # Dividing both sums by d0 keeps `s` clear of underflow.

@@ -11,7 +11,7 @@ from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Functions, Scope, X, with_settings
 from ms_optim.optimizers.adam import AdamW
 from ms_optim.rules import stacks
-from ms_optim.rules.moments import moment_states, update_moments
+from ms_optim.rules.moments import average, moment_states
 from ms_optim.rules.stacks import side_names, side_states, with_axes
 
 _qr, _sort = ops.Qr(), ops.Sort(-1, descending=True)
@@ -98,7 +98,7 @@ class SOAP(Optimizer):
         for name, side in zip(names, sides):
             setattr(s, name, side)
         s.m, s.v = F.where(due, m, s.m), F.where(due, v, s.v)
-        update_moments(g, s)
+        s.m, s.v = average(s.m, g, s.beta1), average(s.v, g * g, s.beta2)
         direction = s.m / (F.sqrt(s.v) + s.eps)
         direction = F.matrix(_out_of_basis, direction, *sides[1::2], settings=(s.axes,))
         rate = s.lr * F.sqrt(1 - s.beta2 ** (t - 1)) / (1 - s.beta1 ** (t - 1))

@@ -23,10 +23,6 @@ def average(old: X, new: X, beta: X) -> X:
     return beta * old + (1 - beta) * new
 
 
-def update_moments(g: X, s: Scope) -> None:
-    s.m, s.v = average(s.m, g, s.beta1), average(s.v, g * g, s.beta2)
-
-
 def corrected_direction(F: Functions, m: X, v: X, s: Scope, eps_after_correction: bool = True) -> X:
     """m / (sqrt(v) + eps) on the bias-corrected moments, with one division for each element."""
     root = F.sqrt(1 - s.beta2**s.t)

@@ -112,7 +112,7 @@ class Range:
 
 
 def _refuse_another_librarys_pair(name: str, listed: np.ndarray | Sequence[object]) -> None:
-    """`betas` and AdaFactor's `eps` would pass for schedules of two or three steps."""
+    """Refuse `betas` and AdaFactor's `eps`, which would pass for short schedules."""
     setting, is_tuple = name.split()[0], isinstance(listed, tuple)
     if setting not in ("learning_rate", "lr") and len(listed) in (2, 2 + is_tuple):
         first, *_, last = np.array(listed, np.float64)
@@ -140,7 +140,7 @@ def text(name: str, value: object) -> str:
 
 
 def like(default: object, number: Range = FINITE) -> Check:
-    """For a setting with no annotation: it is a `number`, unless its default is a bool or a str."""
+    """Choose the check of a setting with no annotation, by its default's type."""
     if isinstance(default, (bool, str)):
         return flag if isinstance(default, bool) else text
     return optional(number) if default is None else number

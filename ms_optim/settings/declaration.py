@@ -110,7 +110,7 @@ def check_of(annotation: object) -> Check | None:
 def arguments_of(
     function: Callable[..., None], skipped: typing.Container[str]
 ) -> dict[str, Argument]:
-    """Those of an `__init__`. One with no annotation is checked as its default suggests."""
+    """Read an `__init__`'s arguments. One with no annotation is checked as its default suggests."""
     arguments = {}
     for name, each in inspect.signature(function).parameters.items():
         if name in skipped or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
@@ -136,7 +136,7 @@ class Declared(Protocol):
 
 
 def optimizer_class(name: str, optimizer: object) -> type[Declared]:
-    """`name` is the argument that should hold one."""
+    """Check that the argument `name` holds an optimizer class."""
     if not isinstance(optimizer, type) or not hasattr(optimizer, "_declaration"):
         raise TypeError(
             f"{name} must be an optimizer class such as ms_optim.AdamW, got {optimizer!r}"
@@ -145,7 +145,7 @@ def optimizer_class(name: str, optimizer: object) -> type[Declared]:
 
 
 def declaration_of(name: str, optimizer: object) -> Declaration:
-    """For a use of the class that does not run its `__init__`."""
+    """Return a class's declaration, for a use that does not run its `__init__`."""
     found = optimizer_class(name, optimizer)
     if hasattr(found, "_configure_as_torch"):  # It would lose torch's defaults and form.
         raise TypeError(
@@ -156,7 +156,7 @@ def declaration_of(name: str, optimizer: object) -> Declaration:
 
 
 def defaults_of(optimizer: type) -> dict[str, object]:
-    """Of a class's settings. A subclass that declares no rule may have defaults of its own."""
+    """Return the defaults of a class's settings. A subclass with no rule may have its own."""
     declared = declaration_of("optimizer", optimizer).arguments
     own = inspect.signature(optimizer.__init__).parameters  # type: ignore[misc]
     names = {"learning_rate" if name == "lr" else name: each for name, each in declared.items()}

@@ -33,7 +33,7 @@ LossScale = Annotated[float | DynamicLossScale, _loss_scale, 1.0]
 
 
 class _Modifiers(TypedDict, total=False):
-    """They change the rule or its state, and a group can override them."""
+    """The keywords that change the rule or its state, and that a group can override."""
 
     maximize: Annotated[bool, flag, False]
     grad_centralization: Annotated[bool, flag, False]
@@ -49,7 +49,7 @@ class _Modifiers(TypedDict, total=False):
 
 
 class OptionsButLossScale(_Modifiers, total=False):
-    """For a class that lists `loss_scale` among its own arguments, as some stock ones do."""
+    """The keywords of a class that has `loss_scale` among its own arguments."""
 
     backend: Annotated[str, lambda _, value: requested_backend(value), "auto"]
     clip_norm: Annotated[Scheduled | None, _LIMIT, None]
@@ -86,7 +86,7 @@ _NEEDS = {
 
 
 def read_options(given: Settings) -> Settings:
-    """Those that apply to the optimizer as a whole, checked."""
+    """Check the keywords that apply to the optimizer as a whole."""
     options = {
         name: each.check(name, given.get(name, each.default)) for name, each in OPTIONS.items()
     }
@@ -107,7 +107,7 @@ def read_options(given: Settings) -> Settings:
 
 
 def validate_modifiers(settings: Settings, given: Container[str]) -> None:
-    """Only what was `given` must take effect: a group switches a modifier off by its main key."""
+    """Refuse a `given` keyword that cannot take effect without its main one."""
     for name, (main, meaning) in _NEEDS.items():
         if name in given and settings[main] is None and settings[name] != MODIFIERS[name].default:
             raise ValueError(f"{name}={settings[name]!r} needs {main}, {meaning}")

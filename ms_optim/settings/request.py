@@ -89,7 +89,7 @@ class Request:
 
     @functools.cached_property
     def tied(self) -> dict[int, int]:
-        """For each table that is a parameter too, because a layer shares it: its handle."""
+        """The positions of tables that a layer shares, each with that of its handle."""
         handles = {id(table.weights): position for position, table in self.tables.items()}
         listed = enumerate(id(parameter) for _, parameter in self.parameters)
         return {position: handles[each] for position, each in listed if each in handles}
@@ -126,7 +126,7 @@ class Request:
         return self.all_live or "lr" in group.own
 
     def with_settings(self, changes: Settings, number: int | None = None) -> Request:
-        """With checked `changes` to one group's settings, or to the optimizer's."""
+        """Return a copy with checked `changes` to one group's settings, or to the optimizer's."""
 
         def changed(group: Group) -> Group:
             if number is None:

@@ -72,7 +72,7 @@ class DeviceMailbox(Mailbox):
         self._kernels.launch("gather", blocks, stream, arguments)
 
     def queue_post(self, buffers: list[Buffer], stream: int | None) -> None:
-        """As `post`; the buffers are its arguments, and then the ticket."""
+        """Queue what `post` does. The buffers are its arguments, and then the ticket."""
         ids, gradients, handle, ticket = buffers
         count, serial = math.prod(ids.shape), next(self._numbers)
         offsets, size = laid_out(_HEADER_BYTES, 8 * count, 4 * count * self._shape[1])
@@ -98,7 +98,7 @@ class DeviceMailbox(Mailbox):
         needs_norm: bool,
         stream: int | None,
     ) -> None:
-        """As `collect`, and then group the window's rows. `addresses` is the rest of `Receive`."""
+        """Queue what `collect` does, and group the rows. `addresses` is the rest of `Receive`."""
         self.raise_fault()
         self._reclaim()
         most = sum(each.count for each in self._posted)
@@ -118,7 +118,7 @@ class DeviceMailbox(Mailbox):
             self._kernels.launch(name, blocks, stream, arguments)
 
     def collect(self, tickets: np.ndarray) -> list[Batch]:
-        """For code on the host. It waits, and fetches the letters that are claimed or stale."""
+        """Wait for the device, and fetch the letters that are claimed or stale."""
         mailbox.check_tickets(tickets.shape)
         cuda.synchronize()
         self.raise_fault()

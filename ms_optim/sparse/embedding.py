@@ -216,14 +216,14 @@ class Lookups(nn.Cell):
         return super().__getattr__(name)
 
     def _parts(self) -> tuple[Mailbox, EagerCell]:
-        """Where gradient rows wait, and what looks rows up."""
+        """Make the mailbox in which gradient rows wait, and the Cell that looks rows up."""
         raise NotImplementedError
 
     def construct(self, ids: ms.Tensor) -> ms.Tensor:
         return self._tracked(ops.stop_gradient(self._rows(ids, self.training)), ids, self.handle)
 
     def row_gradients(self, gradient: ms.Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """For a step of your own: turn `handle`'s gradient into ids and a gradient row for each.
+        """Turn `handle`'s gradient into ids and a gradient row for each, for a step of your own.
 
         Repeats are not summed. This uses the gradient up, as an optimizer does.
         """

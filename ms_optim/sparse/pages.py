@@ -24,7 +24,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def _mapped(file: int, size: int, access: int) -> mmap.mmap:
-    """With small pages, finding a random row's page takes about as long as updating the row."""
+    """Map memory in huge pages. With small ones, finding a row costs as much as updating it."""
     pages = mmap.mmap(file, size, access=access)
     with contextlib.suppress(AttributeError, OSError):  # Only advice, which Linux alone takes.
         pages.madvise(mmap.MADV_HUGEPAGE)
@@ -47,7 +47,7 @@ def copy_of(weights: np.ndarray) -> np.ndarray:
 
 
 def first_state(rule: RowRule) -> list[np.ndarray]:
-    """Each array but the weights, as it is before any update."""
+    """Make each array but the weights, as it is before any update."""
     arrays = [zeros(rule.shape_of(slot), slot.dtype) for slot in rule.slots[1:]]
     start_state(rule, arrays)
     return arrays

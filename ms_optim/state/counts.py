@@ -29,7 +29,10 @@ class _Unstarted:
 
 
 class Counts:
-    """`counters` has the stock class's own, each with the beta that it is a power of, or None."""
+    """Keeps the counts right when the user writes or loads state.
+
+    `counters` has the stock class's own, each with the beta that it is a power of, or None.
+    """
 
     def __init__(
         self,

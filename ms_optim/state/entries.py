@@ -28,7 +28,7 @@ def _parts(count: int) -> Iterator[slice]:
 
 
 def decoded(codec: Codec, arrays: Sequence[np.ndarray], weight: np.ndarray | None) -> np.ndarray:
-    """`arrays` has one for each slot. A split master needs its `weight` too."""
+    """Decode a codec's `arrays`, one for each slot. A split master needs its `weight` too."""
     held, root = dict(zip(codec.slots, arrays)), codec.decode().node
     if isinstance(codec, Split):
         assert weight is not None
@@ -149,7 +149,7 @@ class StateEntry:
 
     @property
     def bytes(self) -> int:
-        """Of state that lasts from run to run."""
+        """Its size in memory, or 0 if it does not last from run to run."""
         return 0 if self.role is Role.UNSAVED else sum(each.bytes for each in self.places.values())
 
     def require_whole(self) -> None:
@@ -169,7 +169,7 @@ class StateEntry:
         return self.read_own().reshape(self.shape)
 
     def write(self, value: np.ndarray | float) -> None:
-        """Given the whole value, keep this rank's part."""
+        """Keep this rank's part of a whole value."""
         whole = np.broadcast_to(np.asarray(value, self.dtype), self.shape)
         self.write_own(whole.reshape(-1)[self.own])
 

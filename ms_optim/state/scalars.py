@@ -12,7 +12,7 @@ from ms_optim.compiler.program import Scalar
 
 
 class Scalars(dict[str, ms.Parameter]):
-    """By name. Those of an `earlier` build stay the same Parameters, since users hold them."""
+    """A step's scalars by name. Those of an `earlier` Engine are reused, since users hold them."""
 
     def __init__(self, declared: Sequence[Scalar], earlier: Mapping[str, ms.Parameter]) -> None:
         self.initial: dict[str, np.ndarray] = {}  # Of those in checkpoints.

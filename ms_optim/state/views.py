@@ -74,7 +74,7 @@ class StateView(SpecialParameter):
         return self.asnumpy().tobytes()
 
     def assign_value(self, value: ms.Tensor) -> StateView:
-        """Where `set_data` arrives."""
+        """Write the entry. `set_data` arrives here."""
         if value.shape != self.entry.shape and {value.shape, self.entry.shape} != {(), (1,)}:
             raise ValueError(f"state {self.name!r} has shape {self.entry.shape}, got {value.shape}")
         self.write(memory.to_numpy(value).reshape(self.entry.shape))

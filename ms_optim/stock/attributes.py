@@ -40,7 +40,7 @@ def stock_class(cls: type) -> type | None:
 
 @functools.cache
 def _signature_and_attributes(stock: type) -> tuple[list[str], set[str]]:
-    """From its source: a decorator hides the signature, and building one may log deprecations."""
+    """Read a stock class's source: a decorator hides the signature, and building one may warn."""
     tree = list(ast.walk(ast.parse(inspect.getsource(stock))))
     init = next(n for n in tree if isinstance(n, ast.FunctionDef) and n.name == "__init__")
     assigned = (n for n in tree if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store))
@@ -52,7 +52,7 @@ def _dummy() -> list[ms.Parameter]:
 
 
 class StockView:
-    """Its cached properties are the optimizer's attributes of the same names."""
+    """The stock attributes of an optimizer: each cached property is the one of that name."""
 
     def __init__(self, engine: Engine, cls: type) -> None:
         self._engine, self._request, self._stock = engine, engine.request, stock_class(cls)
@@ -112,7 +112,7 @@ class StockView:
             return None
 
     def _for_each(self, make: Callable[[int, Group], _Value]) -> list[_Value]:
-        """One value for each parameter, shared within a group."""
+        """Make a value for each group, and list it for each of the group's parameters."""
         made: dict[int, _Value] = {}
         for index, group in enumerate(self._groups):
             if group.number not in made:
@@ -191,7 +191,7 @@ class StockView:
 
     @cached_property
     def _supplied(self) -> tuple[ms.Parameter | None, ...]:
-        """Where hooks leave the rates and the decays."""
+        """The vectors in which hooks leave the rates and the decays."""
         return tuple(self._engine.scalars.get(f"supplied_{n}") for n in ("lr", "weight_decay"))
 
     @cached_property
@@ -203,14 +203,14 @@ class StockView:
 
     @cached_property
     def _decays_at(self) -> Evaluated:
-        """With no groups, of the first parameter that decays."""
+        """Evaluates each parameter's decay or, with no groups, that of the first that decays."""
         first = self.decay_flags.index(True) if any(self.decay_flags) else 0
         indices = range(self.param_length) if self.is_group else [first]
         return Evaluated(self._engine, [self._decay_of(index) for index in indices])
 
     @cached_property
     def _decays(self) -> list[object]:
-        """With no groups, a parameter that is exempt still has the optimizer's."""
+        """Each parameter's decay as given or, with no groups, the optimizer's alone."""
         settings = self._request.settings_of_each if self.is_group else [self._request.defaults]
         return [each.get("weight_decay", 0.0) for each in settings]
 

@@ -76,7 +76,7 @@ def stand_in(
 
 
 def _check_shape(weight: ms.Parameter, saved: object) -> None:
-    """MindSpore would find it only after it has written the weights before this one."""
+    """Refuse a wrong shape now. MindSpore would first write the weights before this one."""
     shape = getattr(saved, "shape", weight.shape)
     is_padded = len(shape) > weight.ndim and math.prod(shape) == weight.size
     if shape != weight.shape and not is_padded and isinstance(weight, ms.Parameter):

@@ -18,7 +18,7 @@ from ms_optim.language.nodes import Node
 
 
 class Evaluated(EagerCell):
-    """`evaluated(step)` gives a new float32 scalar for each of some settings, in a graph too."""
+    """Evaluates some settings at a step, each as a new float32 scalar, in a graph too."""
 
     def __init__(self, engine: Engine, settings: Sequence[Node]) -> None:
         used = set(nodes.walk(settings))
@@ -52,14 +52,14 @@ class _NotOneNumber:
 
 
 class GroupRates(_NotOneNumber, ms.ParameterTuple):
-    """`learning_rate` where groups have numbers of their own."""
+    """The optimizer's `learning_rate` where groups have numbers of their own."""
 
     def __new__(cls, rates: Sequence[ms.Parameter]) -> GroupRates:
         return tuple.__new__(cls, rates)
 
 
 class GroupSchedules(_NotOneNumber, nn.CellList):
-    """`learning_rate` where groups have rates of their own, and one is a schedule."""
+    """The optimizer's `learning_rate` where groups have their own, and one is a schedule."""
 
 
 class ScaledRates(EagerCell):
@@ -82,7 +82,7 @@ class ScaledRates(EagerCell):
 
 
 class SettingCell(_NotOneNumber, LearningRateSchedule):
-    """One setting at a step. As in the stock Cells, `learning_rate` is its number or its list."""
+    """Gives one setting at a step. As in the stock Cells, `learning_rate` is its number or list."""
 
     def __init__(self, evaluated: Evaluated, held: ms.Parameter | None, is_scalar: bool) -> None:
         super().__init__()
@@ -97,5 +97,5 @@ class SettingCell(_NotOneNumber, LearningRateSchedule):
         return call_eagerly(self, global_step if is_tensor else ms.Tensor(global_step, ms.int32))
 
     def __deepcopy__(self, memo: object) -> SettingCell:
-        """It goes on reading the optimizer, and so can stand in one graph with it."""
+        """Return a Cell that goes on reading the optimizer, and so can share a graph with it."""
         return SettingCell(self.evaluated, self.learning_rate, self.is_scalar)

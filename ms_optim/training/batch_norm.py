@@ -15,7 +15,7 @@ _STATISTICS = (("moving_mean", "moving_variance"), ("running_mean", "running_var
 
 
 def statistics_of(network: nn.Cell) -> list[ms.Parameter]:
-    """Each layer's mean, and then its variance."""
+    """List each batch norm layer's mean, and then its variance."""
     cells = (cell for _, cell in network.cells_and_names())
     pairs = ([getattr(cell, name, None) for name in pair] for cell in cells for pair in _STATISTICS)
     found: Iterable[list[ms.Parameter]] = (

@@ -86,7 +86,7 @@ class Releaser:
         return hook
 
     def _take(self, index: int, gradient: ms.Tensor) -> ms.Tensor:
-        """MindSpore keeps what a hook returns, in the place of the gradient."""
+        """Queue a gradient for its update, and give MindSpore a scalar to keep in its place."""
         if index in self._seen:
             raise RuntimeError(
                 f"{self._weights[index].name!r} got two gradients in one backward pass, as under "

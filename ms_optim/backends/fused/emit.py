@@ -115,7 +115,8 @@ class _Scalars(Part[str]):
         return self.kept(found, operation(found, map(self.value, found.args)))
 
     def assign(self, place: str, store: Store, *conditions: str) -> None:
-        conditions += (self.value(store.when),) * (store.when is not TRUE)
+        if store.when is not TRUE:
+            conditions += (self.value(store.when),)
         guard = f"if ({' && '.join(conditions)}) " if conditions else ""
         self.lines.append(
             f"{guard}{place} = ({C_TYPES[store.slot.dtype]}){self.value(store.value)};"

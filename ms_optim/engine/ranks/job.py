@@ -15,7 +15,7 @@ from mindspore import communication, ops
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank must make the same calls, in the same order."""
+    """This process's place in a job. Every rank must make the same calls, in the same order."""
 
     own: int = 0
     count: int = 1
@@ -47,7 +47,7 @@ class Ranks:
 
 
 def named(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, ranks))}"
 
 
 def ranks_of_job() -> Ranks:
@@ -62,7 +62,7 @@ def ranks_of_job() -> Ranks:
 
 
 def ranks_that_share(shard: bool) -> Ranks:
-    """Those among which an optimizer divides its state."""
+    """Return the ranks among which an optimizer divides its state."""
     ranks = ranks_of_job() if shard else Ranks()
     mode = ms.get_auto_parallel_context("parallel_mode") if ranks.count > 1 else "stand_alone"
     if mode not in ("stand_alone", "data_parallel"):

@@ -74,7 +74,7 @@ def _levelling(held: list[float], amount: float) -> list[float]:
 
 
 def _cut(sizes: list[int], fractions: list[float]) -> list[Runs]:
-    """Within a tensor, cuts fall between blocks: int8 state then moves to other ranks exactly."""
+    """Cut tensors that lie end to end. Cuts fall between blocks, so int8 state moves exactly."""
     borders = [sum(sizes) * fraction for fraction in accumulate(fractions[:-1])]
     runs = []
     for size, offset in zip(sizes, accumulate(sizes, initial=0)):

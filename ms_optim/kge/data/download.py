@@ -48,7 +48,7 @@ def is_needed(data_path: Path, dataset: str) -> bool:
         return False
     if folder.is_dir() and any(folder.iterdir()):
         is_openke = plain_or_packed(folder / "train2id.txt").exists()
-        advice = "; for train2id.txt, use --format openke" * is_openke
+        advice = "; for train2id.txt, use --format openke" if is_openke else ""
         raise FileNotFoundError(f"{folder} has no train.txt{advice}")
     if dataset not in _PUBLIC:
         present = {path.parent.name for path in data_path.glob("*/train.txt*")}
@@ -110,7 +110,7 @@ def _fetch(url: str, archive: Path) -> None:
 
 
 def _unpack(archive: Path, folder: Path) -> None:
-    """Only the known files, by their base names, so that no member lands outside `folder`."""
+    """Unpack the known files by their base names, so that no member lands outside `folder`."""
     folder.mkdir()
     with zipfile.ZipFile(archive) as zipped:
         for member in zipped.namelist():

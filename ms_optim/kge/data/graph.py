@@ -21,7 +21,10 @@ _TRIPLES_PER_RELATION_TO_SPOT_A_HEADER = 3
 
 @dataclass(frozen=True)
 class Graph:
-    """Each split is an (n, 3) array of head, relation and tail ids, and is empty if absent."""
+    """A knowledge graph's triples and names.
+
+    Each split is an (n, 3) array of head, relation and tail ids, and is empty if absent.
+    """
 
     train: np.ndarray
     valid: np.ndarray
@@ -43,7 +46,7 @@ class Graph:
         return hashlib.sha256(text.encode()).hexdigest()
 
     def digest(self) -> str:
-        """Of all that a training depends on."""
+        """Return a digest of all that a training depends on."""
         counts = self.entity_count, self.relation_count, len(self.train), len(self.valid)
         state = hashlib.sha256(repr((counts, self.numbering_digest())).encode())
         for array in (self.train, self.valid, self.importance):
@@ -64,7 +67,7 @@ def load_graph(
 ) -> Graph:
     def count_download(folder: Path) -> download.Counts:
         def unsaid(text: str) -> None:
-            """It would name a scratch folder, and is said when the files are read in place."""
+            """Drop a note. It would name a scratch folder, and comes again from the real one."""
 
         graph = _read(find_layout(folder.parent, folder.name, unsaid, "built_in", (), None), unsaid)
         return graph.entity_count, graph.relation_count

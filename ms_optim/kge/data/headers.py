@@ -38,7 +38,7 @@ def is_triple_header(fields: list[str]) -> bool:
 
 
 def triple_columns(header: list[str]) -> list[int]:
-    """Where the head, the relation and the tail are. Of two titles for one, the plainer wins."""
+    """Find the head, the relation and the tail. Of two titles for one, the plainer wins."""
     columns = []
     for role in _WORDS:
         doubts = {

@@ -60,7 +60,7 @@ def find_layout(
 
 
 def plain_or_packed(path: Path) -> Path:
-    """`train.txt.gz` stands in for a missing `train.txt`."""
+    """Find a file. `train.txt.gz` stands in for a missing `train.txt`."""
     packed = path.with_name(f"{path.name}.gz")
     return packed if packed.exists() and not path.exists() else path
 

@@ -28,7 +28,7 @@ def read_list(path: Path, numbering: Numbering, note: Note) -> np.ndarray:
                     file.remark(number, f"read as a header: {excerpt(line)}")
                 else:
                     has_name = isinstance(numbering, Ids) and whole_number(line.strip()) is None
-                    advice = ". For names, add --raw_data" * (has_name and len(fields) == 1)
+                    advice = ". For names, add --raw_data" if has_name and len(fields) == 1 else ""
                     raise file.error(number, f"{error}{advice}") from None
     if not ids:
         raise ValueError(f"{path} lists no {numbering.kind}")
@@ -45,5 +45,5 @@ def _id_on(line: str, fields: list[str], numbering: Numbering) -> int:
 
 
 def _is_title(field: str) -> bool:
-    """One letter, such as `h`, is as likely a mistyped name."""
+    """Tell whether a field is a column's title. One letter is as likely a mistyped name."""
     return is_map_header(field) or (len(field) > 1 and title_of(field) is not None)

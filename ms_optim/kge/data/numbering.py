@@ -74,7 +74,7 @@ def read_dictionary(path: Path, kind: str, delimiter: str | None, note: Note) ->
 
 
 def names_by_id(file: TextFile, rows: Iterable[Row], layout: str) -> list[str]:
-    """`rows` have an id and a name. `layout` says how the file has them."""
+    """List names by id, from `rows` of an id and a name. `layout` says how the file has them."""
     ids: dict[str, int] = {}
     lines: dict[int, int] = {}
     for number, (field, name) in rows:

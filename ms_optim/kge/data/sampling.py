@@ -75,7 +75,7 @@ def batches(
     importance: np.ndarray | None = None,
     place: SamplerState | None = None,
 ) -> Iterator[Batch]:
-    """Without end, corrupting tails and heads in turn. It starts at `place`, and moves it on."""
+    """Yield batches for ever, corrupting tails and heads in turn, and keep `place` up to date."""
     place = place or SamplerState()
     # In the order of a sorted CSR matrix, so that a chunk's triples are read front to back.
     order = np.lexsort((triples[:, RELATION], triples[:, TAIL], triples[:, HEAD]))

@@ -50,7 +50,7 @@ def read_triples(
 def _weight(field: str) -> float:
     if _NUMBER.fullmatch(field) and _LIGHTEST <= float(field) <= _HEAVIEST:
         return float(field)
-    advice = "; write it with a decimal point, and no comma" * ("," in field)
+    advice = "; write it with a decimal point, and no comma" if "," in field else ""
     raise ValueError(f"a weight must be a float32 above 0, found {excerpt(field)}{advice}")
 
 

@@ -34,7 +34,7 @@ _HEADERS = (
 def fused_gradients(
     model: str, loss: LossSpec, corrupts_heads: bool, backend: str = "auto"
 ) -> Gradients | None:
-    """None where MindSpore's ops are to run. The arguments must be contiguous host tensors."""
+    """Build the kernel, or return None where ops are to run. It takes contiguous host tensors."""
     backend = requested_backend(backend)
     if model not in _MODELS or not devices.current().is_host:
         return None

@@ -51,18 +51,18 @@ class LossSpec:
 
     @property
     def offset(self) -> float:
-        """Of a negative's score in the cross-entropy."""
+        """The offset of a negative's score in the cross-entropy."""
         return math.log(self.entities_per_negative)
 
     @property
     def penalty_factor(self) -> float:
-        """In the penalty's slope."""
+        """The constant in the penalty's slope."""
         return float(self.regularization_coef * self.regularization_norm)
 
 
 @ms.constexpr
 def _off_diagonal(rows: int, columns: int) -> Tensor:
-    """Not by `ops.eye`, which in a graph on GPU can give other numbers."""
+    """Mask the diagonal without `ops.eye`, which in a graph on GPU can give other numbers."""
     return Tensor(1 - np.eye(rows, columns, dtype=np.float32))
 
 
@@ -204,7 +204,10 @@ def loss_value(
     rows: list[np.ndarray],
     is_complex: bool,
 ) -> float:
-    """`scores` are the positives' and the negatives'; `rows` the entities, negatives, relations."""
+    """Compute a batch's loss in NumPy, for the log.
+
+    `scores` are the positives' and the negatives'; `rows` the entities, negatives, relations.
+    """
     positive, negative = scores
     entities, negatives, relations = rows
     with np.errstate(invalid="ignore", over="ignore"):
@@ -226,7 +229,7 @@ def softplus(x: np.ndarray) -> np.ndarray:
 
 
 def _costs(spec: LossSpec, batch: Batch, p: np.ndarray, n: np.ndarray) -> np.ndarray:
-    """Of each triple."""
+    """Return each triple's cost."""
     if spec.is_cross_entropy:
         is_answer = batch.places(spec.by_degree)[:, None] == batch.answers.reshape(p.shape)
         gaps = np.where(is_answer, -np.inf, n - p + np.float32(spec.offset))

@@ -74,7 +74,7 @@ class ModelSpec:
         return {"entity": (entities, self.entity_width), **shapes}
 
     def build(self, with_margin: bool = True) -> Model:
-        """Without the margin, a distance scores as minus itself."""
+        """Build the model. Without the margin, a distance scores as minus itself."""
         model = MODELS[self.name](self)
         model.gamma *= with_margin
         return model
@@ -91,7 +91,7 @@ def root(x: Tensor) -> Tensor:
 
 
 def moduli(x: Tensor) -> Tensor:
-    """Of complex rows, at both the real and the imaginary part."""
+    """Return the moduli of complex rows, at both the real and the imaginary part."""
     real, imaginary = _halves(x * x)
     sizes = ops.sqrt(real + imaginary)
     return _join((sizes, sizes))
@@ -128,7 +128,7 @@ class Model:
         return corrupts_heads and not self.reciprocal
 
     def of_side(self, by_relation: Sequence[_Table], corrupts_heads: bool) -> Sequence[_Table]:
-        """Those that this side uses, of the tables that a relation id indexes."""
+        """Pick what this side uses of the tables that a relation id indexes."""
         if not self.reciprocal:
             return by_relation
         half = len(by_relation) // 2

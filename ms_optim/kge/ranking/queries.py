@@ -103,7 +103,7 @@ class TripleQuery:
         return Found(found.ids[:, order], self._shown(found.scores))
 
     def every_score(self, tables: Sequence[np.ndarray]) -> np.ndarray:
-        """Of the lists read across. A list of one is repeated."""
+        """Score the lists read across. A list of one is repeated."""
         lists = self._lists(tables)
         longest = max(map(len, lists))
         lists = [np.resize(each, longest) if len(each) == 1 else each for each in lists]
@@ -119,7 +119,7 @@ class TripleQuery:
         return list(map(_or_every_id, given, (tables[0], tables[1], tables[0])))
 
     def _shown(self, scores: np.ndarray) -> np.ndarray:
-        """After the choice, since logsigmoid makes high scores tie."""
+        """Turn scores into what is shown. It follows the choice: logsigmoid makes high ones tie."""
         return (-softplus(-scores) if self.score_func == "logsigmoid" else scores) + 0  # Not -0.0.
 
 

@@ -19,7 +19,7 @@ _TRIPLES_PER_SAMPLE = 256
 
 
 class KnownAnswers:
-    """For each of `triples`, the entities that make a triple of `facts` on one side."""
+    """Lists, for each of `triples`, the entities that make a triple of `facts` on one side."""
 
     def __init__(self, triples: np.ndarray, facts: np.ndarray, corrupts_heads: bool) -> None:
         anchor, answer = anchor_and_answer(corrupts_heads)
@@ -86,7 +86,9 @@ class _Block:
 
 
 class Ranker:
-    """`tables` are read as they are at each call: the entities, then those indexed by relation.
+    """Ranks the answers of triples.
+
+    `tables` are read as they are at each call: the entities, then those indexed by relation.
 
     The candidates go to the device a block at a time; with `resident` they all stay there.
     """
@@ -157,7 +159,7 @@ class Ranker:
     def _mates_ahead(
         self, ahead: np.ndarray, answers: np.ndarray, columns: np.ndarray
     ) -> np.ndarray:
-        """For each triple, how many other answers of its batch are. `columns` are the answers'."""
+        """Count, for each triple, its batch's other answers that rank ahead of its own."""
         counts = np.empty(len(answers), np.int64)
         for start in range(0, len(answers), self.batch_size):
             batch = slice(start, start + self.batch_size)
@@ -166,7 +168,7 @@ class Ranker:
         return counts
 
     def _blocks(self, candidates: np.ndarray) -> Iterator[_Block]:
-        """All of one size, so that one graph serves them; the last may overlap."""
+        """Cut candidates into blocks of one size, for one graph. The last may overlap."""
         size = -(-len(candidates) // -(-len(candidates) // self.block_size))
         for start in range(0, len(candidates), size):
             start = min(start, len(candidates) - size)

@@ -21,7 +21,7 @@ class Found:
     scores: np.ndarray
 
     def rows(self, names: Sequence[list[str] | None]) -> list[tuple[object, ...]]:
-        """Each column by its `names` if it has them, and then the score."""
+        """List the results: each column by its `names` if it has them, and then the score."""
         columns = [
             [each[index] for index in ids] if each else ids
             for ids, each in zip(self.ids.T.tolist(), names)
@@ -48,7 +48,7 @@ class Search:
         self._most_queries = max(1, _ELEMENTS_PER_BLOCK // max(each.shape[1] for each in tables))
 
     def scores_across(self, *lists: np.ndarray) -> Iterator[np.ndarray]:
-        """In blocks, of equally long lists that are read across."""
+        """Score equally long lists that are read across, a block at a time."""
         cell = _PairedScores(self._model, self._corrupts_heads)
         size = _even_size(len(lists[0]), self._most_queries)
         for start in range(0, len(lists[0]), size):
@@ -65,7 +65,7 @@ class Search:
         return Found(np.stack([each[best.positions[0]] for each in lists], 1), best.scores[0])
 
     def best_of_all(self, k: int, per: str | None, *lists: np.ndarray) -> Found:
-        """Of every combination. `per` is "anchor" or "relation" for k of each, or None."""
+        """Find the best k combinations. `per` is "anchor" or "relation" for k of each, or None."""
         anchors, relations, answers = lists
         query_count = len(anchors) * len(relations)
         groups = {None: 1, "anchor": len(anchors), "relation": len(relations)}[per]
@@ -127,7 +127,7 @@ class _Best:
         self.scores, self.positions = np.empty((rows, 0), np.float32), np.empty((rows, 0), np.int64)
 
     def columns(self, scores: np.ndarray) -> np.ndarray:
-        """Those of a block's own k highest."""
+        """Return the columns of a block's own k highest."""
         costs, k = -scores, min(self._k, scores.shape[1])
         limits = np.partition(costs, k - 1)[:, k - 1 : k]
         rows, columns = np.nonzero(~(costs > limits))
@@ -142,5 +142,5 @@ class _Best:
 
 
 def _even_size(count: int, most: int) -> int:
-    """Of the fewest equal blocks that cover `count`."""
+    """Return the size of the fewest equal blocks that cover `count`."""
     return -(-count // -(-count // most))

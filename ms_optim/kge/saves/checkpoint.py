@@ -55,7 +55,7 @@ class Checkpoint:
         return self.positions[0].place.step
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Mapped, once they are known to be the ones that were written."""
+        """Map the arrays, once they are known to be the ones that were written."""
         with exclusive(self.folder, note):
             for name, digest in self.digests.items():
                 path = self.folder / name
@@ -69,7 +69,7 @@ def folder_name(dataset: str, model: str) -> str:
 
 
 def read(folder: Path) -> Checkpoint | None:
-    """None if none was ever completed there."""
+    """Read a folder's checkpoint, or return None if none was ever completed there."""
     if not folder.is_dir():
         return None
     with exclusive(folder, note):

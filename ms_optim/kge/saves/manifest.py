@@ -63,7 +63,7 @@ def is_about(record: Record, model: str | None, dataset: str | None) -> bool:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Empty if there is none, as in the early DGL-KE's folders."""
+    """Read a folder's manifest. It is empty if there is none, as in early DGL-KE's folders."""
     path = folder / CONFIG
     if not path.exists():
         return Manifest()
@@ -90,7 +90,7 @@ def _is_our_record(record: Record) -> bool:
 def _files_of(record: Record) -> dict[str, str | None]:
     """Return the files of a save whose record does not list them."""
     model, dataset = str(record["model_name"]), str(record["dataset"])
-    tables = ["entity", "relation", *["projection"] * (model == "TransR")]
+    tables = ["entity", "relation", *(["projection"] if model == "TransR" else [])]
     maps = [map_name(dataset, name) for name in MAPS if record["numbering"]]
     return dict.fromkeys([*(table_name(dataset, model, table) for table in tables), *maps])
 

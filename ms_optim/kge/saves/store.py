@@ -44,7 +44,7 @@ def name_maps(graph: Graph) -> dict[str, bytes]:
 
 
 def leave_name_maps(graph: Graph, folder: Path) -> None:
-    """Beside the data, where DGL-KE's other tools look for them; but never over another file."""
+    """Write the maps beside the data, where DGL-KE's tools look, but never over another file."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with exclusive(folder, note):
@@ -125,7 +125,7 @@ class Save:
         return folder
 
     def _new_folder(self, parent: Path) -> Path:
-        """Its number is the count of the earlier ones, or the next that is free."""
+        """Make a folder whose number is the count of the earlier ones, or the next that is free."""
         parent.mkdir(parents=True, exist_ok=True)
         prefix = f"{self.model}_{Path(self.dataset).name}_"
         earlier = [path for path in parent.iterdir() if path.name.startswith(prefix)]
@@ -148,7 +148,10 @@ class Save:
             raise OccupiedError(config, "is not from `ms-optim kge train`, or is damaged")
         maps = [folder / map_name(self.dataset, name) for name in MAPS]
         has_names = self._record["numbering"] is not None
-        for path in [*(folder / name for name in self._tables.values()), *maps * has_names]:
+        for path in [
+            *(folder / name for name in self._tables.values()),
+            *(maps if has_names else ()),
+        ]:
             if os.path.lexists(path) and (path.is_symlink() or not manifest.wrote(path)):
                 raise OccupiedError(
                     path, f"is not from a save that {CONFIG} records, or has changed since"
@@ -158,7 +161,7 @@ class Save:
         return manifest
 
     def _check_map(self, path: Path, manifest: Manifest, has_names: bool) -> None:
-        """All the models of a data set share its maps."""
+        """Refuse to replace a map that an input or another model of the data set needs."""
         is_input = os.path.realpath(path) in self._inputs
         if not has_names:
             if path.name in manifest.digests and not is_input:
@@ -178,7 +181,7 @@ class Save:
 
 
 def _tidy(folder: Path) -> None:
-    """No later save goes into a numbered folder, so none would clear a killed one's draft."""
+    """Clear a killed save's draft from a numbered folder, which no later save would enter."""
     try:
         if folder.is_dir() and drafts_in(folder):
             with exclusive(folder, note):

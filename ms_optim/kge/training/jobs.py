@@ -40,7 +40,7 @@ class Paused:
 
 @dataclass(frozen=True)
 class Trained:
-    """All of the worker's updates are in the shared tables."""
+    """Reports that all of the worker's updates are in the shared tables."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Runtime:
         return {**quiet, **os.environ, "MS_OPTIM_NUM_THREADS": str(self.threads)}
 
     def start(self) -> None:
-        """Once in a process, before its first op."""
+        """Set MindSpore up, once in a process and before its first op."""
         try:
             ms.set_device("CPU") if self.gpu is None else ms.set_device("GPU", self.gpu)
             ms.device_context.cpu.op_tuning.threads_num(self.threads)

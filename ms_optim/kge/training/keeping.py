@@ -18,7 +18,7 @@ _BEST = "best"
 
 
 class Keeper:
-    """It touches the tables only while all workers wait."""
+    """Keeps a run's best tables and checkpoints. It touches tables only while all workers wait."""
 
     def __init__(self, save: Save | None, keeps_best: bool, patience: int | None) -> None:
         self._save, self._keeps_best, self._patience = save, keeps_best, patience
@@ -61,7 +61,7 @@ class Keeper:
         return self._resumed.positions
 
     def validated(self, tables: _Tables, step: int, mrr: float) -> None:
-        """Of equally good tables the later are kept, though they count as no progress."""
+        """Record a validation. Of equal tables the later are kept, but count as no progress."""
         seen = self._validations
         seen.since_best = 0 if mrr > seen.best_mrr else seen.since_best + 1
         if self.should_stop():
@@ -94,7 +94,7 @@ class Keeper:
             say(f"Checkpoint of step {step} in {folder.parent}")
 
     def finish(self, weights: Mapping[str, np.ndarray]) -> None:
-        """Afterwards the tables are those that were saved."""
+        """Put the best tables in place, and save them."""
         if self._best:
             best = self._validations
             say(f"Keeping the tables of step {best.best_step}, with valid MRR {best.best_mrr:.4f}")

@@ -31,7 +31,7 @@ class RowOptimizer:
 
     @property
     def takes_lookups_in_turn(self) -> bool:
-        """As DGL-KE does. Any other rule gets a row's whole gradient, once in a step."""
+        """Whether it updates once for each lookup, as DGL-KE does, and not once in a step."""
         return self.name == DEFAULT
 
     def table(

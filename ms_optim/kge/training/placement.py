@@ -23,7 +23,7 @@ def initial_tables(
     generator: np.random.Generator,
     optimizer: RowOptimizer | None = None,
 ) -> dict[str, sparse.HostTable]:
-    """In memory that the workers share."""
+    """Make the first tables, in memory that the workers share."""
     tables, optimizer = {}, optimizer or RowOptimizer()
     for name, shape in spec.table_shapes(entities, relations).items():
         # Filled in place: pages of zeros cost nothing, so the table never exists twice.
@@ -46,11 +46,11 @@ class SharedRows:
         return Tensor.from_numpy(self.table.gather(ids))
 
     def update(self, *lookups: Lookup) -> None:
-        """As one update."""
+        """Apply all of the gradients as one update."""
         self.table.update(*_joined_on_host(lookups))
 
     def publish(self) -> None:
-        """Afterwards the shared table holds all of this worker's updates."""
+        """Put all of this worker's updates into the shared table."""
         self.table.flush()
 
 

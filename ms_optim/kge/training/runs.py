@@ -185,7 +185,7 @@ def _describe(shares: list[Share], recipe: Recipe) -> None:
 def _questions(
     graph: Graph, split: str, evaluation: Evaluation, workers: int, seed: int
 ) -> list[Questions]:
-    """Each worker's part of a split; an empty list if the split is not to be ranked."""
+    """Return each worker's part of a split, or nothing if the split is not to be ranked."""
     if split not in evaluation.sample_sizes:
         return []
     triples, generator = getattr(graph, split), _generator(seed, split)
@@ -220,7 +220,7 @@ def divide_at_random(
 def divide_by_relation(
     triples: np.ndarray, parts: int, generator: np.random.Generator
 ) -> list[np.ndarray]:
-    """Each relation, the largest first, goes to the emptiest part, and spills into the next."""
+    """Give each relation, the largest first, to the emptiest part, spilling into the next."""
     shuffled = generator.permutation(triples)
     grouped = shuffled[np.argsort(shuffled[:, RELATION], kind="stable")]
     counts = np.bincount(triples[:, RELATION])
@@ -239,7 +239,7 @@ def divide_by_relation(
 
 
 def owned_relations(parts: list[np.ndarray]) -> list[np.ndarray]:
-    """For each part, the relations that no other part has, in order."""
+    """List, for each part, the relations that no other part has, in order."""
     held = [np.unique(part[:, RELATION]) for part in parts]
     holders = np.bincount(np.concatenate(held))
     return [relations[holders[relations] == 1] for relations in held]

@@ -66,7 +66,7 @@ def run_jobs(
     environment: Mapping[str, str],
     should_stop: Callable[[], bool] = lambda: False,
 ) -> None:
-    """`listen(worker, event)` hears each report. No worker outlives this call."""
+    """Run each job in a worker, none of which outlives the call. `listen` hears their reports."""
     require_posix()
     context = multiprocessing.get_context("spawn")
     workers: list[BaseProcess] = []
@@ -97,7 +97,7 @@ def run_jobs(
 
 @contextlib.contextmanager
 def _children_deaf_to_interrupts() -> Iterator[None]:
-    """Ctrl-C reaches the whole process group. A child inherits the mask from its first moment."""
+    """Block Ctrl-C, which reaches the whole process group, for children that start meanwhile."""
     resource_tracker.ensure_running()  # Starting it later would lift the mask.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:

@@ -37,7 +37,7 @@ class Share:
 
 
 class Trainer:
-    """Where `on_device`, the rows that need not be shared are in a `DeviceTable`.
+    """Takes a worker's steps. With `on_device`, rows that are not shared are in a `DeviceTable`.
 
     With `alone`, no row needs to be shared, so that all tables are private. A run that resumes
     gives the `private_updates()` that it had.

@@ -34,7 +34,10 @@ def laid_out(*sizes: int) -> tuple[list[int], int]:
 
 
 class Grouping:
-    """`groups` is the last batch's `Groups` of native/cuda_groups.h, of at most `count` ids."""
+    """Groups a batch's gradients by row, on the device.
+
+    `groups` is the last batch's `Groups` of native/cuda_groups.h, of at most `count` ids.
+    """
 
     def __init__(self, width: int) -> None:
         self._kernels, self._width = mail_kernels(), width

@@ -17,7 +17,7 @@ from ms_optim.sparse.rows.rule import RowRule
 
 
 class _Rows(Part[Numbers], Renderer[Numbers]):
-    """Each value has a row for each distinct id, or is one number."""
+    """Renders a rule in NumPy. Each value has a row for each distinct id, or is one number."""
 
     def __init__(self, slots: dict[Slot, Numbers], squares: np.ndarray) -> None:
         super().__init__()

@@ -76,7 +76,7 @@ class PrimitiveUpdate(EagerCell):
         return np.array([-(-len(distinct[0]) // self._length)], np.int32)
 
     def _page(self, number: np.ndarray) -> tuple[np.ndarray, ...]:
-        """From 1. The last is filled up with its last row, which is written twice but alike."""
+        """Return a page, counted from 1. The last is filled up with its last row."""
         rows, gradients, squares = self._distinct
         stop = number.item() * self._length
         picked = np.minimum(np.arange(stop - self._length, stop), len(rows) - 1)

@@ -28,7 +28,7 @@ class RowRule:
 
     @property
     def slots(self) -> list[Slot]:
-        """Of the arrays: the weights, and then the state."""
+        """The arrays' slots: the weights, and then the state."""
         return [WEIGHTS, *self.program.kernels[0].slots]
 
     @property
@@ -42,7 +42,7 @@ class RowRule:
 
     @property
     def first_values(self) -> list[float]:
-        """Of the state."""
+        """What each piece of state starts at."""
         return [first_of_state(each.state, self.settings) for each in self.states]
 
     def shape_of(self, slot: Slot) -> Shape:

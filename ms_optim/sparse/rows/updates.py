@@ -29,7 +29,7 @@ _gather = ops.Gather()
 
 
 def gather_rows(table: ms.Parameter, ids: np.ndarray) -> ms.Tensor:
-    """From Python, with checked ids."""
+    """Look up checked ids, from Python."""
     if not ids.size:
         return ms.Tensor.from_numpy(np.zeros((*ids.shape, table.shape[1]), np.float32))
     if devices.current().is_host:  # An op would cost far more than the copy.
@@ -69,7 +69,7 @@ class FusedUpdate(EagerCell):
         self._update(buffers, placed, ids, next(addresses, gradients), self._device.stream())
 
     def update_grouped(self, buffers: list[Buffer], stream: int | None) -> None:
-        """On a GPU, where the kernel's `grouping` has the batch: the arrays, then the inputs."""
+        """Update the batch in a GPU's `grouping`. The buffers are the arrays, then the inputs."""
         *inputs, _ = (each.address for each in buffers[len(self.arrays) :])
         self.kernel.queue_update(self._table(buffers), inputs, stream)
 
