@@ -117,7 +117,7 @@ def test_leaves_alone_what_has_no_gradient(row, mode, backend):
     for key, value in state_of(optimizer).items():
         if key.endswith(("layer1.weight", "layer2.weight")) and key not in common:
             np.testing.assert_array_equal(value, before[key], key)
-    assert [int(each) for each in optimizer.missed_steps] == [0, 3, 3]
+    assert [int(each) for each in optimizer.update_counts] == [3, 0, 0]
 
 
 @every_row
