@@ -36,6 +36,7 @@ def build_step(case, mode, backend):
     import numpy as np
 
     import ms_optim
+    from ms_optim._mindspore import wait_for_queued_ops
     from ms_optim.bench.workloads import WORKLOADS
 
     class Step(ms.nn.Cell):
@@ -68,7 +69,7 @@ def build_step(case, mode, backend):
         step = Step(optimizer, gradients)
         return lambda: step().asnumpy()
     plain = tuple(each * 1 for each in gradients)
-    return lambda: (optimizer(plain), ms.runtime.synchronize())
+    return lambda: (optimizer(plain), wait_for_queued_ops())
 
 
 def serve(case, mode, backend):

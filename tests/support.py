@@ -145,12 +145,12 @@ def assert_same(actual, expected):
         np.testing.assert_array_equal(actual[key], expected[key], err_msg=str(key), strict=True)
 
 
-def assert_backends_agree(fused, primitive):
+def assert_backends_agree(fused, primitive, absolute=1e-6):
     """Two dicts of arrays."""
     assert fused.keys() == primitive.keys()
     for key, value in fused.items():
         np.testing.assert_allclose(
-            value, primitive[key], 1e-5, 1e-6, equal_nan=False, err_msg=str(key)
+            value, primitive[key], 1e-5, absolute, equal_nan=False, err_msg=str(key)
         )
 
 

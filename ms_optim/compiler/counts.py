@@ -36,11 +36,12 @@ class StockCounters:
         implied = []
         for each in counters:
             if each.beta is None:
-                held = numbers.scalar(each.name, "int32", shape=each.shape)
-                self._next.append((held, held + 1))
+                held = numbers.scalar(each.name, each.dtype, shape=each.shape)
+                more = held + 1 if each.dtype == "int32" else rounded(held + 1, each.dtype)
+                self._next.append((held, more))
                 implied.append(held)
             else:
-                held = numbers.scalar(each.name, "float32", 1, shape=each.shape)
+                held = numbers.scalar(each.name, each.dtype, 1, shape=each.shape)
                 beta = rounded(numbers.traced(each.beta), "float32")
                 self._next.append((held, rounded(held * beta, "float32")))
                 count = F.floor(F.log(held) / F.log(beta) + 0.5)

@@ -100,6 +100,7 @@ class CounterSpec:
 
     name: str
     shape: Shape
+    dtype: str
     beta: Number | None
 
 

@@ -88,8 +88,8 @@ def optimizer_from_pipeline(
         ...     print("train_config { optimizer { adam_optimizer {", rate, "} } }", file=file)
         >>> params = nn.Dense(2, 1).trainable_params()
         >>> opt = ms_optim.config.optimizer_from_pipeline("pipeline.config", params)
-        >>> float(opt.learning_rate), opt.eps
-        (0.5, 1e-08)
+        >>> type(opt).__name__, float(opt.get_lr())
+        ('Adam', 0.5)
     """
     training = pipeline.read_training(path, loop)
     for remark in training.ignored:

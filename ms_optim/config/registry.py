@@ -70,7 +70,7 @@ def create(name: str, params: Params, **options: object) -> Optimizer:
         >>> w = ms.Parameter([1.0, -2.0], "w")
         >>> rate = {"name": "linear", "start": "5e-1", "end": 0, "steps": "1e4"}
         >>> opt = ms_optim.create("adamw", [w], learning_rate=rate)
-        >>> type(opt).__name__, float(opt.learning_rate)
+        >>> type(opt).__name__, float(opt.get_lr())
         ('AdamW', 0.5)
     """
     optimizer = _look_up("optimizer", name, _classes())

@@ -49,6 +49,7 @@ class StockCounter:
     attribute: str
     key: str
     shape: Shape = ()
+    dtype: str = "float32"
     beta: str | None = None  # The setting that it is a power of. With None, it is the count.
 
 

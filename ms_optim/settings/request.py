@@ -263,7 +263,9 @@ def spec_of(request: Request, ranks: int, table_inputs: Mapping[int, Sequence[st
         for position, names in table_inputs.items()
     )
     counters = (
-        CounterSpec(each.key, each.shape, _number(defaults[each.beta]) if each.beta else None)
+        CounterSpec(
+            each.key, each.shape, each.dtype, _number(defaults[each.beta]) if each.beta else None
+        )
         for each in request.declaration.stock.counters
     )
     return Spec(

@@ -60,7 +60,9 @@ class HostReceiver(_Receiver):
 
     def __call__(self, tickets: ms.Tensor) -> None:
         calls = self.calls.asnumpy() if self._accumulate > 1 else 0
-        transfer.write(self.squares, self._receive(memory.to_numpy(tickets), calls))
+        squares = self._receive(memory.to_numpy(tickets), calls)
+        if self._needs_norm or self.squares.asnumpy().item():  # Or it is 0 already.
+            transfer.write(self.squares, squares)
 
     def _receive(self, tickets: np.ndarray, calls: np.ndarray | int) -> np.ndarray:
         calls = np.asarray(calls).item() if self._accumulate > 1 else 0

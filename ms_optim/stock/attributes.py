@@ -76,7 +76,7 @@ class StockView:
         """Return an op or a setting from a stock optimizer that is built on a dummy."""
         if self._stock is None or name not in _signature_and_attributes(self._stock)[1]:
             return ABSENT
-        if name in ("decay_flags", "weight_decay", "learning_rate"):  # They follow the groups.
+        if name == "decay_flags":  # It depends on the parameters.
             return ABSENT
         if name in ("params", "lens"):
             return self.parameters if name == "params" else self.param_length

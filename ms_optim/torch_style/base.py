@@ -74,7 +74,7 @@ class TorchStyle(Optimizer):
             for each in states
         )
         aliases = {each.prefix or f"{each.name}.": each.name for each in states}
-        counters = (StockCounter(name, name),) if (name := self._count_name) else ()
+        counters = (StockCounter(name, name, dtype="int32"),) if (name := self._count_name) else ()
         return replace(
             own,
             arguments={**own.arguments, "initial_lr": Argument(checks.NON_NEGATIVE, _UNSET)},

@@ -60,7 +60,9 @@ def outcome(seed, backend):
 )
 def test_random_configuration(seed):
     fused, primitive = (outcome(seed, backend) for backend in support.BACKENDS)
-    support.assert_backends_agree(fused, primitive)
+    # MindSpore's Adam op rounds 0.999 to float32, so each of its steps is longer by 6.4e-6.
+    by_adams_op = 9 * 0.03 * 6.4e-6 if "exp_avg_sq.w1" in fused else 0
+    support.assert_backends_agree(fused, primitive, 1e-6 + by_adams_op)
 
 
 @support.paths(("graph", "fused"))

@@ -236,10 +236,10 @@ def test_model_options_work_wherever_stock_does(options, mode):
     def run(module):
         return fit(lambda params: module.Momentum(params, 0.05, 0.9, loss_scale=scale), **options)
 
-    try:
-        expected = run(nn)
-    except (ValueError, RuntimeError) as error:
-        pytest.skip(f"the stock optimizer does not run so on {support.DEVICE}: {str(error)[:80]}")
+    drops = options.get("amp_level") == "O2" or (manager and manager.get_drop_overflow_update())
+    if drops and support.DEVICE == "CPU":
+        pytest.skip("on CPU, Model refuses a loss scale manager that drops updates")
+    expected = run(nn)
     assert_close(run(ms_optim), expected, 1e-3 if "amp_level" in options else 1e-5)
 
 

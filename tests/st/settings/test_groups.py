@@ -133,7 +133,7 @@ def test_helpers_nest_and_keep_the_order_of_gradients():
     decays = {name: 0.25 * name.endswith(".weight") for name in rates}
     assert by_name(optimizer, optimizer.get_weight_decay()) == decays
 
-    optimizer.learning_rate = 0.5
+    optimizer.rate_scale = 0.5
     expected = [
         weight - 0.5 * rates[each.name] * (1 + decays[each.name] * weight)
         for each, weight in zip(params, values(params))

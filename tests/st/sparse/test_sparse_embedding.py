@@ -427,7 +427,9 @@ def test_setting_the_rate_reaches_the_rows():
 def test_a_stock_optimizer_is_told_that_it_cannot_train_a_table():
     net = Loss()
     with pytest.raises(RuntimeError, match="outside ms_optim was given a sparse embedding"):
-        train(net, nn.Momentum(net.trainable_params(), 0.1, 0.9), map(batch, range(2)))
+        step = nn.TrainOneStepCell(net, nn.Momentum(net.trainable_params(), 0.1, 0.9))
+        for number in range(2):
+            step(*batch(number))
 
 
 @pytest.mark.parametrize(
