@@ -96,7 +96,7 @@ class Prodigy(Optimizer):
         if s.use_bias_correction:
             rate = rate * (F.sqrt(1 - s.beta2**s.t) / (1 - s.beta1**s.t))
         kept, g = decayed(p, g, with_settings(s, lr=rate))
-        average(d * g, s)
+        s.m, s.v = average(s.m, d * g, s.beta1), average(s.v, (d * g) * (d * g), s.beta2)
 
         s.p0 = F.where(s.t == 1, p, s.p0)
         weight = d / s.d0  # Dividing both sums by d0 keeps `s` clear of underflow.
