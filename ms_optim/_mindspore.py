@@ -145,6 +145,24 @@ def forget_jitted(cell: ms.nn.Cell) -> None:
     _JITTED.difference_update(own)
 
 
+def _forget_jitted_phase(phase: str, arguments: tuple[object, ...]) -> None:
+    _JITTED.discard(phase)
+    _EXECUTORS[1]().del_net_res(None, {phase})
+
+
+def _forget_cells_phase(phase: str, arguments: tuple[ms.nn.Cell, ...]) -> None:
+    arguments[0].compile_cache.discard(phase)
+    _EXECUTORS[0]().del_net_res(None, {phase})
+
+
+# The classes whose `compile` precedes each run of a graph, how to make each compile anew, and
+# whether it is that of `jit`.
+GRAPH_EXECUTORS = (
+    (private(_API, "_JitExecutor", None), _forget_jitted_phase, True),
+    (private(_API, "_CellGraphExecutor", None), _forget_cells_phase, False),
+)
+
+
 def set_user_parameters(cell: ms.nn.Cell, names: list[str]) -> None:
     """`boost` renames an optimizer's Parameters, apart from these."""
     getattr(cell, "_user_parameters", [])[:] = names

@@ -41,6 +41,21 @@ def write(parameter: ms.Parameter, values: np.ndarray | float, span: slice = _AL
         parameter.view(-1)[span] = ms.Tensor.from_numpy(array.copy())
 
 
+class LateReader:
+    """Reads an int32 scalar. On a GPU it gives what the last call asked for, and so never waits."""
+
+    def __init__(self, scalar: ms.Parameter) -> None:
+        self._scalar = scalar
+        self._copy = cuda.Signals(1) if devices.current().is_cuda else None
+
+    def read(self) -> int:
+        if self._copy is None or devices.is_on_host(self._scalar):
+            return int(self._scalar.asnumpy())
+        earlier, stream = self._copy.values[0], devices.current().stream()
+        cuda.queue_copy(self._copy.address, address_of(self._scalar), self._scalar.nbytes, stream)
+        return earlier
+
+
 def own_memory(parameter: ms.Parameter) -> None:
     """Give a view memory of its own, or MindSpore would update a temporary copy."""
     if is_view(parameter):

@@ -29,7 +29,7 @@ from ms_optim.settings.declaration import Declaration
 from ms_optim.settings.loss_scale import DynamicLossScale
 from ms_optim.settings.options import MODIFIERS, OPTIONS
 from ms_optim.settings.request import Request, read_request
-from ms_optim.stock import export, frames, hooks, loader
+from ms_optim.stock import export, frames, graphs, hooks, loader
 from ms_optim.stock.attributes import StockView
 from ms_optim.support.signals import signals_held
 
@@ -39,8 +39,13 @@ _Added = tuple[dict[str, object], dict[str, ms.Parameter], dict[str, nn.Cell]]  
 State = tuple[list[nn.Cell], Packed, dict[str, ms.Parameter], _Added]
 _NEEDS = {
     "grad_norm": "clip_norm (inf will do) or skip_nonfinite",
-    "skipped_steps": "skip_nonfinite or a DynamicLossScale",
+    "skipped_steps": "clip_norm, skip_nonfinite or a DynamicLossScale",
 }
+
+
+def _while_compiling(engine: Engine) -> None:
+    export.refuse_unexportable(engine)
+    graphs.note_step(engine)
 
 
 class Optimizer(hooks.StockOptimizer):
@@ -64,12 +69,13 @@ class Optimizer(hooks.StockOptimizer):
     Args:
         backend: `"fused"` compiles a kernel or raises, and `"primitive"` uses MindSpore's own ops.
             `"auto"` is fused if possible, and otherwise warns once. `opt.backend` says which runs.
-        clip_norm: Scale all gradients down to this global L2 norm.
+        clip_norm: Scale all gradients down to this global L2 norm. It implies `skip_nonfinite`.
         clip_value: Limit each element of the gradients to plus or minus this, after `clip_norm`.
         accumulate: Update once in this many calls, with the mean gradient.
         loss_scale: A number that the gradients are divided by, or a `DynamicLossScale`.
         skip_nonfinite: Drop an update whose gradients hold inf or NaN, and count it in
-            `opt.skipped_steps`.
+            `opt.skipped_steps`. After 100 in a row, not counting those that lower a dynamic loss
+            scale, a step raises `FloatingPointError` and names the parameters.
         master_weights: Update float16 and bfloat16 parameters through a float32 copy.
         master_bits: With 24, a master is its weight and one more byte, in place of four more.
         compact_checkpoints: Save small state and 24-bit masters as they lie, and not as float32.
@@ -142,13 +148,15 @@ class Optimizer(hooks.StockOptimizer):
     def _start(self, request: Request) -> None:
         before = set(self.__dict__)
         nn.Cell.__init__(self, auto_prefix=False)  # The stock classes' own would add state.
-        self._adopt(build_engine(request, None, export.refuse_unexportable))
+        graphs.watch()
+        self._adopt(build_engine(request, None, _while_compiling))
         self.add_flags(skip_auto_parallel_compile=True)
         self.__dict__.update(
             enable_tuple_broaden=True,  # Or a graph takes a tuple of gradients for a constant.
             _lock=threading.RLock() if request.defaults.get("use_locking") else None,
             _target=devices.current().name,
             _unique=True,
+            _statistics=(),  # Of the network's batch norm layers, once a training step shows them.
         )
         self.__dict__["_started_with"] = {*self.__dict__, "_started_with"} - before
 
@@ -181,7 +189,8 @@ class Optimizer(hooks.StockOptimizer):
     def _rebuild(self, request: Request) -> None:
         earlier = self._engine
         earlier.averaging.refuse("a change to the optimizer")
-        engine = build_engine(request, earlier, export.refuse_unexportable)
+        earlier.copies.write_back()
+        engine = build_engine(request, earlier, _while_compiling)
         with signals_held():
             self._adopt(engine)
             earlier.retire()
@@ -193,7 +202,7 @@ class Optimizer(hooks.StockOptimizer):
             if name == "learning_rate":  # The scalar of that name may be one rate of several.
                 return self._view.learning_rate
             if name in state.attributes:
-                return ms.ParameterTuple([view.refreshed() for view in state.attributes[name]])
+                return state.attribute(name)
             if name in state.scalars:
                 return state.engine.scalars[state.scalars[name]]
         if name in _NEEDS and name not in own_parameters(self):
@@ -254,16 +263,19 @@ class Optimizer(hooks.StockOptimizer):
         with signals_held():
             return self._engine.rates.lower(lowered, factor)
 
-    def add_param_group(self, group: Mapping[str, object]) -> None:
-        """Add a group of parameters, as when unfreezing layers. Their gradients go last.
+    def add_param_group(self, group: Mapping[str, object], *more: Mapping[str, object]) -> None:
+        """Add groups of parameters, as when unfreezing layers. Their gradients go last.
+
+        A call builds the optimizer again and copies all of its state, so add several at once.
 
         They start at their own first update, while schedules go on from `global_step`. A group with
         an `"lr"` starts at that rate times `rate_scale`. A training step that was built before
         holds the old parameters, so build it again.
         """
         with signals_held():
-            self._rebuild(self._engine.request.with_group(group))
-            self._engine.rates.start(self._engine.request.groups[-1])
+            self._rebuild(self._engine.request.with_groups([group, *more]))
+            for added in self._engine.request.groups[-1 - len(more) :]:
+                self._engine.rates.start(added)
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
@@ -271,7 +283,7 @@ class Optimizer(hooks.StockOptimizer):
 
         With `shard=True`, every rank must enter it.
         """
-        with self._engine.averaging.swapped():
+        with self._engine.averaging.swapped(self._statistics):
             yield
 
     def explain(self) -> str:

@@ -39,6 +39,8 @@ class Listing:
             *identity(request.declaration.name, refuse),
         ]
         self.views = {entry.key: StateView.onto(entry, engine.counts) for entry in entries}
+        for view in self.views.values():
+            view.copies = engine.copies
         left_out = {*compacted, *(entry for entry in shown if entry.role is Role.UNSAVED)}
         saved = {key: view for key, view in self.views.items() if view.entry not in left_out}
         self.listed: dict[str, ms.Parameter] = {**engine.scalars.saved, **saved}
@@ -55,6 +57,9 @@ class Listing:
             by_attribute.setdefault(view.entry.attribute, []).append(view)
         return by_attribute
 
+    def attribute(self, name: str) -> ms.ParameterTuple:
+        return self.engine.copies.handed_out(name, self.attributes[name])
+
     def write_attribute(self, name: str, values: list[ms.Tensor]) -> None:
         views = self.attributes[name]
         if len(values) != len(views):
@@ -69,6 +74,7 @@ class Listing:
 
         That is safe inside `averaged()` too, where it notes which weights must not resume it.
         """
+        self.engine.copies.write_back()
         gathered = self.engine.gather_sharded_state()
         arrays = {entry.key: array for entry, array in gathered.items()}
         arrays[FORMAT_KEY] = np.array(FORMAT, np.int32)

@@ -96,6 +96,7 @@ def prepare(
         with signals_held():
             if found.resumed:
                 engine.counts.accept_counters()
+            engine.copies.forget()
             _write_entries(engine, found)
             for name, value in {**scalars, **counters}.items():
                 engine.write_scalar(name, value)
@@ -173,7 +174,7 @@ def _run_scalars(engine: Engine, saved: Saved, found: Match) -> dict[str, np.nda
             continue
         if name in saved:
             scalars[name] = saved.amount(name, first.shape, first.dtype.name)
-        elif saved.is_ours:
+        elif saved.is_ours and name != "skipped_steps":  # Earlier formats lack it with clip_norm.
             found.missing.append(name)
         elif found.resumed and name != "global_step":
             scalars[name] = first

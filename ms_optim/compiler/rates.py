@@ -6,10 +6,12 @@ a number where it lies, and a schedule through a factor that it has for that pur
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ms_optim.compiler.program import Scalar
-from ms_optim.compiler.spec import Fed, Live, LiveList, Number
+from ms_optim.compiler.spec import Bounded, Fed, Live, LiveList, Number
 from ms_optim.language.functions import F
 from ms_optim.language.nodes import Level, Shape, Slot, node
 from ms_optim.language.symbols import Symbol, as_node, read
@@ -54,6 +56,11 @@ class Numbers:
     def traced(self, number: Number) -> Symbol:
         """Return a setting's value at the current step."""
         step = self.step
+        if isinstance(number, Bounded):
+            value = self.traced(number.schedule)
+            if number.low > -math.inf:
+                value = F.where(value >= number.low, value, number.low)  # NaN is below it too.
+            return F.minimum(value, number.high) if number.high < math.inf else value
         if isinstance(number, Live):
             return self._live(number)
         if isinstance(number, LiveList):  # Loggers ask for step -1, and stock lists give the last.

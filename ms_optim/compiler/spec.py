@@ -44,11 +44,24 @@ class LiveList:
         return float(self.values[0])
 
 
-Number = float | Schedule | Fed | Live | LiveList
+@dataclass(frozen=True)
+class Bounded:
+    """A schedule whose values are kept from `low` to `high`."""
+
+    schedule: Schedule | Fed
+    low: float
+    high: float
+
+    @property
+    def first(self) -> float:
+        return first_value(self.schedule)
+
+
+Number = float | Schedule | Fed | Live | LiveList | Bounded
 
 
 def first_value(number: Number) -> float:
-    if isinstance(number, (Fed, Live, LiveList)):
+    if isinstance(number, (Fed, Live, LiveList, Bounded)):
         return number.first
     return number(0) if isinstance(number, Schedule) else number
 
@@ -56,6 +69,9 @@ def first_value(number: Number) -> float:
 class ChangingScale(Protocol):
     @property
     def initial(self) -> float: ...
+
+    @property
+    def min_scale(self) -> float: ...
 
     def _after(self, scale: Symbol, good_steps: Symbol, finite: Symbol) -> tuple[Symbol, Symbol]:
         """The scale and the run of good steps after one more update."""

@@ -40,11 +40,15 @@ from ms_optim.compiler.rows import (
 from ms_optim.compiler.rule import extended, trace_rule
 from ms_optim.compiler.spec import Row, Spec, TableSpec, Variant
 from ms_optim.compiler.turns import in_turns
+from ms_optim.language.formats import rounded
 from ms_optim.language.functions import F, RuleFunctions, terms_of_totals
 from ms_optim.language.nodes import Level, Node, Slot
 from ms_optim.language.rule import State
 from ms_optim.language.symbols import Symbol, Value, read
 
+SKIPS_IN_A_ROW = "skips in a row"  # Without those that lowered the loss scale.
+NONFINITE = Slot("nonfinite", Level.TENSOR, "int32")  # Whether its last gradient had inf or NaN.
+_NONFINITE = StateSpec(State("", prefix="ms_optim.nonfinite."), Plain(NONFINITE), is_saved=False)
 _SEEN = Slot("seen", Level.TENSOR, "int32")  # Whether it has had a gradient in this window.
 
 
@@ -141,7 +145,8 @@ class _Tracer:
     def trace_gradient(self, precision: str) -> _Gradient:
         spec = self.spec
         gradient, seen = read(GRADIENT) * (1 / self.scale), Symbol(PRESENT)
-        stores, states = [], window_states(precision) if spec.accumulate > 1 else ()
+        stores: list[Store] = []
+        states: tuple[StateSpec, ...] = window_states(precision) if spec.accumulate > 1 else ()
         if states:
             accumulated = states[0].codec.decode()
             # An inf stays in the sum, so one check at the window's end covers all its calls.
@@ -154,7 +159,12 @@ class _Tracer:
             gradient = gradient / (self.calls + 1 - self.padding)
         functions = RuleFunctions("gradients", (self.closes & seen).node, spec.ranks > 1)
         if spec.needs_norm:
-            squares = functions.total(functions.dot(gradient, gradient)) if spec.tensors else 0.0
+            own = functions.dot(gradient, gradient)
+            squares = functions.total(own) if spec.tensors else 0.0
+            stores, states = (
+                [*stores, store(NONFINITE, ~F.isfinite(own), self.closes)],
+                (*states, _NONFINITE),
+            )
             for table in spec.tables:
                 rows = self.table_scalar(SQUARES, table)
                 squares += F.where(rows == FROZEN, 0, rows) * self.mean_factor * self.mean_factor
@@ -196,7 +206,7 @@ class _Tracer:
         gradient = self.gradients[precision_of(variant.dtype)]
         active, sharded = applies & gradient.seen, self.spec.ranks > 1
         # Untouched rows carry a sentinel, which accumulation would destroy.
-        spares_rows = None if variant.is_lazy and gradient.states else variant.is_lazy
+        spares_rows = None if variant.is_lazy and self.spec.accumulate > 1 else variant.is_lazy
         spared = read(GRADIENT) == UNTOUCHED if spares_rows else False
         kernel = trace_rule(
             variant, values, gradient.value, applies, active, [COUNT], seed, sharded, spared
@@ -237,6 +247,10 @@ class _Tracer:
         if spec.skip_nonfinite:
             skipped = scalar("skipped_steps", "int32")
             stores.append(store(skipped, skipped + 1, closes & ~self.finite))
+            in_a_row, counts = scalar(SKIPS_IN_A_ROW, "int32", is_saved=False), ~self.finite
+            if not isinstance(spec.loss_scale, float) and isinstance(self.scale, Symbol):
+                counts &= self.scale <= rounded(F.abs(spec.loss_scale.min_scale), "float32")
+            stores.append(store(in_a_row, F.where(counts, in_a_row + 1, 0), closes))
         if not isinstance(spec.loss_scale, float):
             old = scalar("current_loss_scale", "float32"), scalar("loss_scale_good_steps", "int32")
             new = spec.loss_scale._after(*old, self.finite)

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+import mindspore as ms
 import numpy as np
 
 from ms_optim.backends import memory, transfer
@@ -30,15 +31,35 @@ _INSIDE = (
 )
 
 
+_OPEN: list[Averaging] = []  # Those whose averaged weights are in.
+
+
+def keep_until_block_ends(
+    network: Iterable[ms.Parameter], statistics: Iterable[ms.Parameter]
+) -> None:
+    """Have `statistics` put back when the `averaged()` block ends that `network` is in, if any."""
+    own, statistics = set(map(id, network)), list(statistics)
+    if blocks := [each for each in _OPEN if own.intersection(map(id, each._weights))]:
+        blocks[-1]._keep(statistics)
+
+
 class Averaging:
+    """Swaps an Engine's averaged weights in and out."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._weights = [parameter for _, parameter in engine.request.parameters]
+        self._weights = engine.weights
         self._own: dict[int, np.ndarray] | None = None  # The training weights, while they are out.
         self.suspected: int | None = None  # The mark of a state that was loaded.
+        self._statistics: dict[int, tuple[ms.Parameter, np.ndarray]] = {}  # As they were.
+
+    def _keep(self, statistics: Iterable[ms.Parameter]) -> None:
+        for each in statistics:
+            self._statistics.setdefault(id(each), (each, transfer.read(each).copy()))
 
     @contextlib.contextmanager
-    def swapped(self) -> Iterator[None]:
+    def swapped(self, statistics: Iterable[ms.Parameter]) -> Iterator[None]:
+        """Put the averages in for a block, and then the weights and `statistics` back."""
         if self._own is not None:  # They are in already.
             yield
             return
@@ -47,8 +68,10 @@ class Averaging:
             title = self._engine.request.declaration.name
             raise ValueError(f"{title} keeps no average of the weights; pass ema=")
         own = {index: transfer.read(weights[index]).copy() for index in averages}
+        _OPEN.append(self)
         try:
             self._own = own
+            self._keep(statistics)
             self._engine.refuse_graphs(_INSIDE.format("a step"))
             for index, average in averages.items():
                 dtype = memory.DTYPE_NAMES[weights[index].dtype]
@@ -58,7 +81,10 @@ class Averaging:
             with signals_held():
                 for index, values in own.items():
                     transfer.write(weights[index], values)
-                self._own = None
+                for statistic, values in self._statistics.values():
+                    transfer.write(statistic, values)
+                self._own, self._statistics = None, {}
+                _OPEN.remove(self)
                 self._engine.refuse_graphs(None)
 
     def refuse(self, what: str) -> None:

@@ -18,12 +18,15 @@ from ms_optim.engine.ranks.job import Ranks
 from ms_optim.engine.ranks.messages import gather_on_host
 from ms_optim.engine.ranks.step import ShardedStep
 from ms_optim.engine.rates import Rates
+from ms_optim.engine.skips import SkipWatch
 from ms_optim.engine.step import DenseStep, GuardedStep
 from ms_optim.engine.tables import StepWithTables, TableUpdate
+from ms_optim.protocols import Parameter
 from ms_optim.settings.request import Request
 from ms_optim.state.counts import Counts
 from ms_optim.state.entries import StateEntry
 from ms_optim.state.scalars import Scalars
+from ms_optim.state.views import Copies
 
 _STALE = (
     "this graph was compiled before add_param_group or another change to the optimizer; "
@@ -62,14 +65,29 @@ class Engine:
         return Rates(self)
 
     @cached_property
+    def copies(self) -> Copies:
+        return Copies()
+
+    @cached_property
+    def weights(self) -> tuple[Parameter, ...]:
+        return tuple(parameter for _, parameter in self.request.parameters)
+
+    @cached_property
+    def _skips(self) -> SkipWatch | None:
+        return SkipWatch(self) if self.request.options["skip_nonfinite"] else None
+
+    @cached_property
     def is_one_call(self) -> bool:
         """Whether a step from Python is one native call, which no signal handler can interrupt."""
         return self.backend.is_one_call and not (self.tables or self.runs)
 
     def before_a_step(self) -> None:
-        """Refuse a step that must not run, and settle the counts of state restored by hand."""
+        """Refuse a step that must not run, and take in what the user has written to the state."""
         self.averaging.before_a_step()
+        self.copies.before_a_step()
         self.counts.before_a_step()
+        if self._skips is not None:
+            self._skips.before_a_step()
 
     def before_a_graph(self) -> None:
         self.check_graph(self)

@@ -211,7 +211,7 @@ class AdEMAMix(Optimizer):
         beta1: The decay of `m`, which is `opt.exp_avg`.
         beta2: The decay of `v`, which is `opt.exp_avg_sq`.
         beta3: The decay of `slow`, which is `opt.exp_avg_slow`.
-        alpha: The weight of `slow`.
+        alpha: The weight of `slow`. Its authors' code has a default of 2.
         eps: Added to the root of the corrected `v`.
         weight_decay: Decoupled; applies to all parameters, including those of norm layers.
         slow_warmup_steps: Over this many updates `alpha` rises linearly from 0, and the half-life

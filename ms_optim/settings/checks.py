@@ -25,6 +25,8 @@ from ms_optim.support import scalars
 _Choice = TypeVar("_Choice")
 Check = Callable[[str, object], object]
 Scheduled = float | Schedule | Iterable[float] | Tensor | Cell  # A number, or one for each step.
+_PROBED_STEPS = np.concatenate([np.arange(1024.0), np.geomspace(1024, 10**7, 1024).round()])
+_TINY = float(np.finfo(np.float32).tiny)
 
 
 class WrongKindError(TypeError, ValueError):
@@ -69,7 +71,7 @@ class Range:
         if self.fixed or isinstance(value, (Real, str, bytes, dict)) or value is None:
             return self.number(name, value)
         if isinstance(value, Schedule):
-            self.number(f"{name} at step 0", value(0))
+            self._check_schedule(name, value)
             return value
         if isinstance(value, nn.Cell):
             return value
@@ -81,6 +83,31 @@ class Range:
         values = self._all(name, listed)
         _refuse_another_librarys_pair(name, listed)
         return Listed(values)
+
+    def _check_schedule(self, name: str, schedule: Schedule) -> None:
+        """Refuse a bad first value, and a later one that no bound could stand in for."""
+        self.number(f"{name} at step 0", schedule(0))
+        if isinstance(schedule, Listed):
+            self._all(name, schedule.values)
+            return
+        values = schedule(_PROBED_STEPS)
+        is_beyond = (values >= self.high) & (not self.includes_high)
+        is_beyond |= (values < self.low) & (not self.includes_low)
+        if self.high == math.inf:  # Any growth overflows in the end.
+            is_beyond &= values < math.inf
+        if is_beyond.any():
+            first = is_beyond.argmax()
+            self.number(f"{name} at step {_PROBED_STEPS[first]:,.0f}", values[first].item())
+
+    def closed(self) -> tuple[float, float]:
+        """Return the least and the greatest value, with an open bound moved in as float32 would."""
+        low, high = np.float32(self.low), np.float32(self.high)
+        is_low_open = not self.includes_low and math.isfinite(low)
+        is_high_open = not self.includes_high and math.isfinite(high)
+        return (
+            max(float(np.nextafter(low, high)), self.low + _TINY) if is_low_open else self.low,
+            float(np.nextafter(high, low)) if is_high_open else self.high,
+        )
 
     def _all(self, name: str, listed: np.ndarray | Sequence[object]) -> np.ndarray:
         """Lists have millions of values, so they are checked one by one only to name a fault."""
@@ -113,11 +140,12 @@ class Range:
 
 def _refuse_another_librarys_pair(name: str, listed: np.ndarray | Sequence[object]) -> None:
     """Refuse `betas` and AdaFactor's `eps`, which would pass for short schedules."""
-    setting, is_tuple = name.split()[0], isinstance(listed, tuple)
-    if setting not in ("learning_rate", "lr") and len(listed) in (2, 2 + is_tuple):
+    setting, is_pair = name.split()[0], len(listed) == 2
+    if setting not in ("learning_rate", "lr") and len(listed) in (2, 3):
         first, *_, last = np.array(listed, np.float64)
-        looks_like_betas = setting in ("beta1", "momentum") and first < last and last >= 0.95
-        if looks_like_betas or (is_tuple and len(listed) == 2):
+        is_first_beta = setting in ("beta1", "momentum")
+        looks_like_betas = is_first_beta and (is_pair or (first < last and last >= 0.95))
+        if looks_like_betas or (is_pair and (isinstance(listed, tuple) or setting == "eps")):
             raise WrongKindError(
                 f"{name} must be one number, or a list with a value for each step, got {listed!r}; "
                 "for betas, pass beta1 and beta2, or use ms_optim.torch_style"
@@ -183,8 +211,21 @@ def one_of(*choices: _Choice) -> Callable[[str, object], _Choice]:
     return check
 
 
+@dataclass(frozen=True)
+class _Optional:
+    check: Check
+
+    def __call__(self, name: str, value: object) -> object:
+        return None if value is None else self.check(name, value)
+
+
 def optional(check: Check) -> Check:
-    return lambda name, value: None if value is None else check(name, value)
+    return _Optional(check)
+
+
+def range_of(check: Check | None) -> Range | None:
+    inner = check.check if isinstance(check, _Optional) else check
+    return inner if isinstance(inner, Range) else None
 
 
 def patterns(name: str, value: object) -> tuple[str, ...]:

@@ -69,7 +69,7 @@ def default_settings(declaration: Declaration, given: Settings) -> Settings:
         key = "lr" if name == "learning_rate" else name
         if key not in known or name == "lr":
             names = {*known, *OPTIONS, "learning_rate"} - {"lr"}
-            hint = "did you mean 'learning_rate'?" if name == "lr" else checks.nearest(name, names)
+            hint = "did you mean 'learning_rate'?" if name == "lr" else _hint(name, names)
             raise UnknownKeyError(f"unknown argument {name!r}; {hint}")
         settings[key] = known[key].check(name, value)
     for key in known:
@@ -116,7 +116,7 @@ def _as_dict(given: object, number: int) -> Settings:
 
 
 def read_groups(
-    params: object, declaration: Declaration, defaults: Settings
+    params: object, declaration: Declaration, defaults: Settings, shares_decay: bool
 ) -> tuple[list[Group], list[Parameter]]:
     """The groups, and all parameters in the order that gradients will come in."""
     listed = as_list("params", params)
@@ -125,11 +125,14 @@ def read_groups(
         return [Group(0, parameters, declaration, defaults, explicit=False)], parameters
     numbers = [number for number, each in enumerate(listed) if "order_params" not in each]
     return [
-        read_group(each, number, declaration, defaults) for number, each in zip(numbers, groups)
+        read_group(each, number, declaration, defaults, shares_decay)
+        for number, each in zip(numbers, groups)
     ], parameters
 
 
-def read_group(entry: object, number: int, declaration: Declaration, defaults: Settings) -> Group:
+def read_group(
+    entry: object, number: int, declaration: Declaration, defaults: Settings, shares_decay: bool
+) -> Group:
     where, given = f"group {number}", _as_dict(entry, number)
     own = {name: value for name, value in given.items() if name not in _STRUCTURE}
     if "learning_rate" in own:
@@ -140,7 +143,17 @@ def read_group(entry: object, number: int, declaration: Declaration, defaults: S
         own["lr"] = own.pop("learning_rate")
     other = given.get("rule")
     if other is not None and declaration_of(f"{where}: 'rule'", other) != declaration:
-        declaration = declaration_for_group(other)
+        main, declaration = declaration, declaration_for_group(other)
+        if shares_decay and "weight_decay" in declaration.arguments.keys() - own.keys():
+            own["weight_decay"] = decay = defaults["weight_decay"]
+            if decay != 0 and _decouples(main, defaults) != _decouples(
+                declaration, {**defaults_of(other), **own}
+            ):
+                raise ValueError(
+                    f"{where} needs its own 'weight_decay': of {main.name} and {declaration.name}, "
+                    f"one shrinks the weights and the other adds to the gradient, so {decay!r} "
+                    "would mean something else there"
+                )
         for name, default in defaults_of(other).items():
             if name != "learning_rate" and default is not REQUIRED:
                 own.setdefault(name, default)
@@ -153,8 +166,7 @@ def read_group(entry: object, number: int, declaration: Declaration, defaults: S
             )
         if name not in known:
             raise UnknownKeyError(
-                f"{where} has the unknown key {name!r}; "
-                f"{checks.nearest(name, [*known, *_STRUCTURE])}"
+                f"{where} has the unknown key {name!r}; {_hint(name, [*known, *_STRUCTURE])}"
             )
     settings = {**defaults, **{name: known[name](f"{name} of {where}", own[name]) for name in own}}
     if missing := sorted(known.keys() - settings.keys()):
@@ -167,6 +179,19 @@ def read_group(entry: object, number: int, declaration: Declaration, defaults: S
     return Group(
         number, given["params"], declaration, settings, frozenset(own), True, other, is_relative
     )
+
+
+def _decouples(declaration: Declaration, settings: Settings) -> bool:
+    return settings.get("decoupled_weight_decay", not declaration.stock.adds_decay)
+
+
+def _hint(name: str, known: Iterable[str]) -> str:
+    """Return the end of the message about an unknown keyword."""
+    if name == "betas" and "beta2" in known:
+        return "pass beta1 and beta2, or use ms_optim.torch_style"
+    if name in ("fused", "foreach", "capturable"):
+        return 'leave it out: the step is fused, unless backend="primitive"'
+    return checks.nearest(name, known)
 
 
 def declaration_for_group(rule: type) -> Declaration:

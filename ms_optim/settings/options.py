@@ -90,7 +90,8 @@ def read_options(given: Settings) -> Settings:
     options = {
         name: each.check(name, given.get(name, each.default)) for name, each in OPTIONS.items()
     }
-    if isinstance(options["loss_scale"], DynamicLossScale):
+    # Either has the norm already, and can do nothing right with one that is not finite.
+    if isinstance(options["loss_scale"], DynamicLossScale) or options["clip_norm"] is not None:
         options["skip_nonfinite"] = True
     if options["master_bits"] != 32 and not options["master_weights"]:
         raise ValueError("master_bits=24 needs master_weights=True; leave one of the two out")

@@ -13,6 +13,7 @@ from mindspore import nn
 from ms_optim import devices
 from ms_optim.compiler.rates import RATE, of_group
 from ms_optim.compiler.spec import (
+    Bounded,
     CounterSpec,
     Fed,
     Live,
@@ -30,7 +31,7 @@ from ms_optim.language.nodes import Shape
 from ms_optim.language.rule import Settings, State
 from ms_optim.protocols import Cell, Parameter, SparseTable, table_of
 from ms_optim.schedules.base import Listed, Schedule
-from ms_optim.settings.checks import is_numeric
+from ms_optim.settings.checks import NON_NEGATIVE, Check, is_numeric, range_of
 from ms_optim.settings.declaration import Declaration
 from ms_optim.settings.groups import (
     Group,
@@ -40,7 +41,7 @@ from ms_optim.settings.groups import (
     read_groups,
     refuse_repeats,
 )
-from ms_optim.settings.options import OPTIONS, read_options
+from ms_optim.settings.options import MODIFIERS, OPTIONS, read_options
 
 SMALLEST_COMPRESSED = 4096  # Elements. Smaller tensors save little, and are often the touchy ones.
 
@@ -72,6 +73,7 @@ class Request:
     # By the name that each had when the optimizer met it; a Cell that adopts one may rename it.
     parameters: tuple[tuple[str, Parameter], ...] = ()
     is_ordered: bool = False  # It had "order_params".
+    shares_decay: bool = False  # It was given `weight_decay`, so groups with other rules get it.
     all_live: bool = False  # Every number of every group is a Parameter to assign to.
     in_turns: bool = False  # A step may come as several calls; see compiler/turns.py.
     hooks: frozenset[str] = frozenset()  # What a subclass supplies; see stock/hooks.py.
@@ -140,10 +142,14 @@ class Request:
         defaults = {**self.defaults, **changes} if number is None else self.defaults
         return replace(self, defaults=defaults, groups=tuple(groups))
 
-    def with_group(self, given: Mapping[str, object]) -> Request:
-        group = read_group(given, self.groups[-1].number + 1, self.declaration, self.defaults)
-        refuse_repeats([*(parameter for _, parameter in self.parameters), *group.parameters])
-        return self._with([group], group.parameters)
+    def with_groups(self, given: Sequence[Mapping[str, object]]) -> Request:
+        groups = [
+            read_group(each, number, self.declaration, self.defaults, self.shares_decay)
+            for number, each in enumerate(given, self.groups[-1].number + 1)
+        ]
+        added = [parameter for group in groups for parameter in group.parameters]
+        refuse_repeats([*(parameter for _, parameter in self.parameters), *added])
+        return self._with(groups, added)
 
     def _with(self, groups: Sequence[Group], added: Sequence[Parameter]) -> Request:
         for number, parameter in enumerate(added, len(self.parameters)):
@@ -160,8 +166,11 @@ def read_request(declaration: Declaration, params: object, given: Settings) -> R
     defaults = default_settings(declaration, {k: v for k, v in given.items() if k not in OPTIONS})
     listed = as_list("params", params)
     is_ordered = any(isinstance(each, Mapping) and "order_params" in each for each in listed)
-    request = Request(declaration, options, defaults, is_ordered=is_ordered)
-    return request._with(*read_groups(listed, declaration, defaults))
+    decay = declaration.arguments.get("weight_decay")
+    # `configure` passes every argument on, so one that was left out is the default object itself.
+    shares = decay is not None and given.get("weight_decay", decay.default) is not decay.default
+    request = Request(declaration, options, defaults, is_ordered=is_ordered, shares_decay=shares)
+    return request._with(*read_groups(listed, declaration, defaults, shares))
 
 
 def value_of_cell(cell: Cell, step: int) -> float:
@@ -192,15 +201,30 @@ def _number(value: float | Schedule | Cell) -> Number:
     return value if isinstance(value, (float, Schedule)) else Fed(value, value_of_cell(value, 0))
 
 
+def _bounded(number: Number, check: Check | None) -> Number:
+    """Keep a schedule within its argument's range."""
+    bounds = range_of(check)
+    if bounds is None or not isinstance(number, (Schedule, Fed)):
+        return number
+    return Bounded(number, *bounds.closed())
+
+
 def _rate(value: float | Schedule | Cell, group: int | None) -> Number:
     if isinstance(value, Listed):
         return LiveList(of_group(RATE, group), value.values)
-    return Live(of_group(RATE, group), value) if isinstance(value, float) else _number(value)
+    return (
+        Live(of_group(RATE, group), value)
+        if isinstance(value, float)
+        else _bounded(_number(value), NON_NEGATIVE)
+    )
 
 
 def _row(request: Request, group: Group, settings: Settings) -> Row:
+    checks = {
+        name: each.check for name, each in {**group.declaration.arguments, **MODIFIERS}.items()
+    }
     row = {
-        name: _number(settings[name])
+        name: _bounded(_number(settings[name]), checks.get(name))
         for name in settings
         if name != "lr" and is_numeric(settings[name])
     }
@@ -268,6 +292,10 @@ def spec_of(request: Request, ranks: int, table_inputs: Mapping[int, Sequence[st
         )
         for each in request.declaration.stock.counters
     )
+
+    def limit(name: str) -> Number | None:
+        return options[name] and _bounded(_number(options[name]), OPTIONS[name].check)
+
     return Spec(
         tuple(tensors),
         tuple(tables),
@@ -275,8 +303,8 @@ def spec_of(request: Request, ranks: int, table_inputs: Mapping[int, Sequence[st
         tuple(row_of_each),
         rate=None if request.all_live else _rate(defaults["lr"], None),
         counters=tuple(counters),
-        clip_norm=options["clip_norm"] and _number(options["clip_norm"]),
-        clip_value=options["clip_value"] and _number(options["clip_value"]),
+        clip_norm=limit("clip_norm"),
+        clip_value=limit("clip_value"),
         ranks=ranks,
         takes_vetoes=bool(table_inputs) and devices.current().is_cuda,
         supplied=supplied,

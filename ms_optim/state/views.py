@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import weakref
+import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import mindspore as ms
 import numpy as np
 
+from ms_optim import devices
 from ms_optim.backends import memory
 from ms_optim.state.counts import Counts
 from ms_optim.state.entries import DerivedEntry, Role, StateEntry
@@ -35,6 +39,7 @@ class StateView(SpecialParameter):
 
     entry: StateEntry | DerivedEntry
     counts: Counts | None
+    copies: Copies | None = None
     _is_on_device = False
 
     @staticmethod
@@ -55,6 +60,7 @@ class StateView(SpecialParameter):
     def refreshed(self) -> StateView:
         """Bring the tensor itself up to date, for ops, which bypass the methods below."""
         if not self._is_on_device:
+            self._write_back()
             alias = self.entry.on_device()
             self._is_on_device = alias is not None
             ms.Tensor.assign_value(
@@ -67,7 +73,12 @@ class StateView(SpecialParameter):
         return self.refreshed() if self.entry.is_aliased else ms.Tensor.from_numpy(self.asnumpy())
 
     def asnumpy(self) -> np.ndarray:
+        self._write_back()
         return self.entry.read()
+
+    def _write_back(self) -> None:
+        if self.copies is not None:
+            self.copies.write_back(self.entry)
 
     def get_bytes(self) -> bytes:
         """What `save_checkpoint` writes, given a dict or list of Parameters."""
@@ -82,9 +93,19 @@ class StateView(SpecialParameter):
 
     def write(self, array: np.ndarray) -> None:
         assert isinstance(self.entry, StateEntry)
+        if self.copies is not None:
+            self.copies.outdate(self.entry)
         self.entry.write(array)
         if self.counts:
             self.counts.written(self.entry)
+
+    @property
+    def is_a_copy(self) -> bool:
+        """Whether an op that wrote to it would miss the state."""
+        if not isinstance(self.entry, StateEntry) or 0 in self.entry.shape:
+            return False
+        is_shared = devices.current().is_host or self.refreshed()._is_on_device
+        return not (self.entry.is_aliased and is_shared)
 
     def copy_(self, src: ms.Tensor, non_blocking: bool = False) -> StateView:
         return self.assign_value(src)
@@ -147,3 +168,80 @@ class _ShardView(StateView):
         """Saving a Cell asks this of `data`, and then copies it past any method of ours."""
         self.entry.require_whole()
         return ""
+
+
+@dataclass
+class _Copy:
+    view: weakref.ref[StateView]
+    checksum: int  # Of its tensor, when that was last looked at.
+    is_current: bool = True  # The state has not changed since it was made.
+
+
+def _checksum(view: StateView) -> int:
+    return zlib.crc32(ms.Tensor.asnumpy(view).tobytes())
+
+
+class Copies:
+    """Hands out views of state, and finds the writes of ops to those that are only copies.
+
+    Ops cannot reach state that is compressed or offloaded. So a copy is checked before each step,
+    for as long as anyone holds it.
+    """
+
+    def __init__(self) -> None:
+        self._tuples: dict[str, ms.ParameterTuple] = {}  # Handed out since the state last changed.
+        self._copies: dict[StateEntry | DerivedEntry, list[_Copy]] = {}
+        self._held: list[StateView] = []  # So that a write outlives the user's reference.
+
+    def handed_out(self, attribute: str, views: list[StateView]) -> ms.ParameterTuple:
+        if attribute not in self._tuples:
+            shown = [self._copy_of(each) if each.is_a_copy else each.refreshed() for each in views]
+            if any(type(each) is not StateView for each in views):  # They follow the counts.
+                return ms.ParameterTuple(shown)
+            self._tuples[attribute] = ms.ParameterTuple(shown)
+        return self._tuples[attribute]
+
+    def _copy_of(self, view: StateView) -> StateView:
+        copy = memory.parameter_over(view.asnumpy().copy(), view.name)
+        copy.__class__ = StateView
+        copy.entry, copy.counts, copy.copies = view.entry, view.counts, self
+        copy._is_on_device = True  # Its tensor is to stay as the user has it.
+        self._copies.setdefault(view.entry, []).append(_Copy(weakref.ref(copy), _checksum(copy)))
+        self._held.append(copy)
+        return copy
+
+    def write_back(self, *entries: StateEntry | DerivedEntry) -> None:
+        """Put what ops have written to copies of these entries, or of all, into the state."""
+        for entry in entries or list(self._copies):
+            for each in self._copies.get(entry, ()):
+                view = each.view()
+                if view is None or each.checksum == (checksum := _checksum(view)):
+                    continue
+                each.checksum = checksum
+                if not each.is_current:
+                    raise RuntimeError(
+                        f"an op wrote to an old copy of {entry.key!r}, which is compressed or "
+                        "offloaded; use set_data, or read the attribute again before the op"
+                    )
+                view.write(ms.Tensor.asnumpy(view))
+                each.is_current = True
+
+    def outdate(self, entry: StateEntry) -> None:
+        for each in self._copies.get(entry, ()):
+            each.is_current = False
+            self._tuples.pop(entry.attribute, None)
+
+    def forget(self) -> None:
+        """Take note that all state is about to change."""
+        self._tuples, self._held = {}, []
+        alive = {
+            entry: [c for c in all_ if c.view() is not None] for entry, all_ in self._copies.items()
+        }
+        self._copies = {entry: copies for entry, copies in alive.items() if copies}
+        for each in (each for copies in self._copies.values() for each in copies):
+            each.is_current = False
+
+    def before_a_step(self) -> None:
+        if self._copies:
+            self.write_back()
+            self.forget()

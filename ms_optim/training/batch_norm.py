@@ -10,6 +10,8 @@ from mindspore import nn, ops
 
 from ms_optim.backends import memory, transfer
 from ms_optim.backends.generated import EagerCell
+from ms_optim.cell.optimizer import Optimizer
+from ms_optim.engine.averaging import keep_until_block_ends
 
 _STATISTICS = (("moving_mean", "moving_variance"), ("running_mean", "running_var"))
 
@@ -35,12 +37,14 @@ def _put(statistic: ms.Tensor, value: ms.Tensor) -> ms.Tensor:
 class StatisticsKeeper(EagerCell):
     """Takes statistics back to the start of a window that was skipped, with no wait for a device.
 
-    `keeper(keeper.read(), skipped, ends)` follows a step. All statistics travel as one vector.
+    `keeper(keeper.read(), outputs)` follows a step. All statistics travel as one vector.
     """
 
-    def __init__(self, statistics: Sequence[ms.Parameter]) -> None:
-        sizes = [each.size for each in statistics]
+    def __init__(self, statistics: Sequence[ms.Parameter], optimizer: Optimizer) -> None:
+        sizes, scalars = [each.size for each in statistics], optimizer._engine.scalars
         super().__init__(
+            applied=scalars["applied"],
+            calls=scalars.get("accumulated_calls"),
             statistics=tuple(statistics),
             sizes=tuple(sizes),
             at_start=memory.buffer(np.zeros(sum(sizes), np.float32)),
@@ -51,7 +55,12 @@ class StatisticsKeeper(EagerCell):
     def read(self) -> ms.Tensor:
         return ops.concat(self.map(_flat, self.statistics))
 
-    def construct(self, before: ms.Tensor, skipped: ms.Tensor, ends: ms.Tensor) -> ms.Tensor:
+    def construct(self, before: ms.Tensor, after_the_step: object) -> ms.Tensor:
+        applied = ops.depend(self.applied, after_the_step) > 0
+        ends = ops.ones_like(applied)
+        if self.calls is not None:
+            ends = ops.depend(self.calls, after_the_step) == 0
+        skipped = ops.logical_and(ends, ops.logical_not(applied))
         at_start, now = ops.where(self.is_open > 0, self.at_start, before), self.read()
         # A checkpoint may fall within the window, so what is not finite goes at once.
         kept = ops.where(skipped, at_start, ops.where(ops.isfinite(now), now, before))
@@ -60,12 +69,20 @@ class StatisticsKeeper(EagerCell):
         return self.map(_put, self.statistics, ops.split(kept, self.sizes))
 
 
+def keeper_for(network: nn.Cell, optimizer: Optimizer) -> StatisticsKeeper | None:
+    """Show an optimizer the network's statistics, and return their keeper if it can skip."""
+    optimizer.__dict__["_statistics"] = statistics = statistics_of(network)
+    can_skip = optimizer._engine.request.options["skip_nonfinite"]
+    return StatisticsKeeper(statistics, optimizer) if statistics and can_skip else None
+
+
 def update_bn(network: nn.Cell, batches: Iterable[ms.Tensor | Sequence[ms.Tensor]]) -> None:
     """Make each batch norm layer's statistics the plain mean of those of `batches`.
 
-    Call it inside `opt.averaged()`, since the statistics from training belong to other weights.
-    Momenta and training modes end as they were. A layer that no batch reaches, or that does not
-    use batch statistics, keeps its own; so do all, if the call fails.
+    Call it inside `opt.averaged()`, since the statistics from training belong to other weights;
+    those come back when the block ends. Momenta and training modes end as they were. A layer that
+    no batch reaches, or that does not use batch statistics,
+    keeps its own; so do all, if the call fails.
 
     Args:
         network: It is run forward, in training mode.
@@ -78,6 +95,7 @@ def update_bn(network: nn.Cell, batches: Iterable[ms.Tensor | Sequence[ms.Tensor
         [3.]
     """
     statistics = statistics_of(network)
+    keep_until_block_ends(network.get_parameters(), statistics)
     modes = [(cell, cell.training) for _, cell in network.cells_and_names()]
     results = [memory.to_numpy(each).copy() for each in statistics]
 

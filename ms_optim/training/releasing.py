@@ -10,6 +10,9 @@ from typing import TypeVar
 import mindspore as ms
 from mindspore import ops
 
+from ms_optim import devices
+from ms_optim.backends.fused.compilers import FusedUnavailableError
+from ms_optim.backends.fused.launcher import launcher
 from ms_optim.cell.optimizer import Optimizer
 from ms_optim.compiler.turns import LAST_TURN, TURNS, needs_all_gradients
 
@@ -41,6 +44,15 @@ class Releaser:
     def __init__(self, optimizer: Optimizer, reduces: bool) -> None:
         self._optimizer, self._reduces = optimizer, reduces
         self.check()
+        try:
+            self._launcher = launcher()
+        except FusedUnavailableError as error:
+            raise ValueError(f"leave release_gradients out here: {error}") from error
+        if not self._launcher.reads_tensors:
+            raise ValueError(
+                f"leave release_gradients out here: with MindSpore {ms.__version__}, ms_optim "
+                "cannot tell when the backward pass has finished with a weight"
+            )
         if any(kernel.whole_tensors for kernel in optimizer._engine.program.kernels):
             warnings.warn(
                 f"with release_gradients=True, a step repeats its work on whole matrices for each "
@@ -54,6 +66,7 @@ class Releaser:
         self._flags = [ms.Tensor(number, ms.int32) for number in (0, 1)]
         self._waiting: dict[int, ms.Tensor] = {}
         self._seen: set[int] = set()
+        self._released: set[int] = set()
 
     def check(self) -> None:
         if reason := _obstacle(self._optimizer, self._reduces):
@@ -61,7 +74,7 @@ class Releaser:
 
     def step(self, differentiate: Callable[[], tuple[_Result, Sequence[ms.Tensor]]]) -> _Result:
         """Run the backward pass with updates in it, and return the differentiated value."""
-        self._waiting, self._seen = {}, set()
+        self._waiting, self._seen, self._released = {}, set(), set()
         hooks = [
             weight.register_hook(self._hook(index))
             for index, weight in enumerate(self._weights)
@@ -75,7 +88,9 @@ class Releaser:
             ops.assign(is_last, self._flags[1])
             for hook in hooks:
                 hook.remove()
-        self._waiting.update((i, each) for i, each in enumerate(gradients) if i not in self._seen)
+        self._waiting.update(
+            (i, each) for i, each in enumerate(gradients) if i not in self._released
+        )
         self._update()
         return result
 
@@ -93,10 +108,18 @@ class Releaser:
                 "recompute(); leave release_gradients out"
             )
         self._seen.add(index)
+        if self._may_be_read_later(self._weights[index]):
+            return gradient  # It is updated with the last, when the backward pass has ended.
         self._waiting[index] = gradient
+        self._released.add(index)
         if sum(each.nbytes for each in self._waiting.values()) >= self._bucket:
             self._update()
         return ops.zeros((), gradient.dtype)
+
+    def _may_be_read_later(self, weight: ms.Parameter) -> bool:
+        """Tell whether the backward pass may still hold a weight, as through `stop_gradient`."""
+        devices.current().wait_to_launch(weight)  # Queued ops hold it too.
+        return self._launcher.with_gil.IsShared(weight)
 
     def _update(self) -> None:
         waiting, self._waiting = self._waiting, {}

@@ -13,8 +13,9 @@ from ms_optim._mindspore import own_parameters
 from ms_optim.cell.optimizer import Optimizer
 from ms_optim.settings import checks
 from ms_optim.support.signals import signals_held
-from ms_optim.training.batch_norm import StatisticsKeeper, statistics_of
+from ms_optim.training.batch_norm import keeper_for
 from ms_optim.training.releasing import Releaser
+from ms_optim.training.stock_step import require_same_gradients
 
 Outputs: TypeAlias = ms.Tensor | tuple[ms.Tensor, ...]
 
@@ -38,7 +39,7 @@ def _register_tied_tables(optimizer: Optimizer, network: nn.Cell) -> None:
 class TrainStep(nn.TrainOneStepCell):
     """`nn.TrainOneStepCell` with the optimizer's loss scale. Returns what the network does.
 
-    Use it wherever the optimizer has a `loss_scale`: `ms.Model(TrainStep(network, optimizer))`.
+    Use it where the optimizer has a fixed `loss_scale`: `ms.Model(TrainStep(network, optimizer))`.
     Under data parallelism it reduces the gradients as `nn.TrainOneStepCell` does. An update that
     the optimizer skips also leaves batch norm's statistics as they were.
 
@@ -71,17 +72,10 @@ class TrainStep(nn.TrainOneStepCell):
         network = network if loss_fn is None else nn.WithLossCell(network, loss_fn)
         _register_tied_tables(optimizer, network)
         super().__init__(network, optimizer)
-        if optimizer._engine.ranks.count > 1 and not self.reducer_flag:
-            raise ValueError(
-                "a sharded optimizer needs the same gradients on every rank, but the parallel mode "
-                f"is {self.parallel_mode!r}; first call ms.set_auto_parallel_context("
-                "parallel_mode=ms.ParallelMode.DATA_PARALLEL, gradients_mean=True)"
-            )
-        statistics = statistics_of(network) if "skipped_steps" in optimizer._engine.scalars else []
-        self.__dict__["keeper"] = StatisticsKeeper(statistics) if statistics else None
+        require_same_gradients(self, optimizer)
+        self.__dict__["keeper"] = keeper_for(network, optimizer)
         releases = checks.flag("release_gradients", release_gradients)
         self.__dict__["releaser"] = Releaser(optimizer, self.reducer_flag) if releases else None
-        self.accumulates = "accumulated_calls" in optimizer._engine.scalars
         self.differentiate = ms.value_and_grad(self.losses, None, self.weights, has_aux=True)
 
     def __call__(self, *inputs: object, **named: object) -> Outputs:
@@ -104,8 +98,5 @@ class TrainStep(nn.TrainOneStepCell):
         (_, outputs), gradients = self.differentiate(*inputs)
         done = self.optimizer(self.grad_reducer(gradients))
         if self.keeper is not None:
-            ends = ops.ones_like(done)
-            if self.accumulates:
-                ends = ops.depend(self.optimizer.accumulated_calls, done) == 0
-            done = self.keeper(before, ops.logical_and(ends, ops.logical_not(done)), ends)
+            done = self.keeper(before, done)
         return ops.depend(outputs, done)

@@ -82,6 +82,8 @@ class Launcher:
         self.with_gil = ctypes.PyDLL(str(path))  # MindSpore's accessors need it.
         self.with_gil.Inspect.argtypes = [*[c_void_p] * 3, py_object, py_object]
         self.with_gil.Inspect.restype = ctypes.c_bool
+        self.with_gil.IsShared.argtypes = [py_object]
+        self.with_gil.IsShared.restype = ctypes.c_bool
         accessors = _mindspore.tensor_accessors()
         samples = tuple(memory.tensor_of(np.zeros(1), dtype) for dtype in memory.DTYPES)
         # Without them, the same checks of an eager step run in Python.

@@ -198,11 +198,8 @@ def test_a_step_inside_averaged_is_refused(is_compiled, wrapper, mode, backend):
     if is_compiled:
         step(x)
     before = support.state_of(optimizer)
-    by_the_graph = is_compiled and mode == "graph" and wrapper is not ms_optim.TrainStep
-    # MindSpore's Assert takes no message.
-    message = "(?i)assert" if by_the_graph and backend == "primitive" else r"inside averaged\(\)"
-    with optimizer.averaged(), pytest.raises(RuntimeError, match=message):
+    with optimizer.averaged(), pytest.raises(RuntimeError, match=r"inside averaged\(\)"):
         step(x).asnumpy()
     support.assert_same(support.state_of(optimizer), before)
-    (wrapper(network, optimizer) if by_the_graph else step)(x)  # A graph that failed stays so.
+    step(x)
     assert network.weight.asnumpy() == -is_compiled and optimizer.global_step == 1 + is_compiled

@@ -28,6 +28,17 @@ SHAPE = (3,)
 NAMES = ("weight", "fc.weight", "block.fc.weight", "bias", "head.bias", "gamma")
 
 
+class Linear(ms.nn.Cell):
+    """Its input holds the weights' gradients."""
+
+    def __init__(self, weights):
+        super().__init__(auto_prefix=False)
+        self.weights = weights
+
+    def construct(self, gradients):
+        return (ms.ops.stack(self.weights) * gradients).sum()
+
+
 class History:
     def __init__(self, seed, folder):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
@@ -89,7 +100,21 @@ class History:
         name = self.random.choice(self.model.names)
         self.model.frozen ^= {name}
         self.parameter(name).requires_grad = name not in self.model.frozen
-        self.renew_step()
+
+    def load_weights(self):
+        name = self.random.choice(self.model.names)
+        self.model.layers[name].weight = weights = self.weights()
+        holder = ms.nn.Cell(auto_prefix=False)
+        holder.weight = self.parameter(name)
+        ms.load_param_into_net(holder, {name: support.parameter(weights, name)})
+
+    def train_under_model(self):
+        names = self.model.names
+        batches = [[self.weights() for _ in names] for _ in range(2)]
+        data = ms.dataset.NumpySlicesDataset(np.float32(batches), ["x"], shuffle=False)
+        ms.Model(Linear(self.optimizer.parameters), optimizer=self.optimizer).train(1, data)
+        for gradients in batches:
+            self.model.call(dict(zip(names, gradients)))
 
     def add_a_group(self):
         if unused := [name for name in NAMES if name not in self.model.layers]:
@@ -202,7 +227,9 @@ ACTIONS = {
     History.resume: 3,
     History.overflow: 1,
     History.flush: 1,
-    History.freeze_or_thaw: 1,
+    History.freeze_or_thaw: 2,
+    History.load_weights: 1,
+    History.train_under_model: 1,
     History.add_a_group: 1,
     History.set_the_rate: 2,
     History.meet_a_plateau: 2,

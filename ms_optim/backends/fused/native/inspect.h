@@ -45,6 +45,12 @@ extern "C" void Lend(void* lender, void* borrower) {
   get.set_allocation(get.memory(get.tensor_of(borrower).get()).get(), allocation);
 }
 
+// Whether another tensor, such as the result of `stop_gradient`, has this one's memory.
+extern "C" bool IsShared(void* object) {
+  const Shared& memory = get.memory(get.tensor_of(object).get());
+  return memory && (memory.use_count() > 1 || get.allocation(memory.get()).use_count() > 1);
+}
+
 // Both give DTYPES for any other.
 static int dtype_of(const void* tensor) {
   const void* object = get.dtype(tensor).get();

@@ -1,0 +1,104 @@
+"""Runs the Engine's checks before each run of a graph that holds its step.
+
+A graph fixes which parameters train and, under `jit`, where their memory lies.
+MindSpore notices no change to either. It does look its graph up before each run, so `watch` wraps
+that lookup, and has a graph compiled again once it is out of date. Other graphs are not affected.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from operator import attrgetter
+from typing import TypeVar
+
+import mindspore as ms
+
+from ms_optim import _mindspore
+from ms_optim.backends import transfer
+from ms_optim.engine.engine import Engine
+
+_Result = TypeVar("_Result")
+_is_trainable = attrgetter("requires_grad")
+
+
+class _CompiledStep:
+    """What a graph took for granted when it compiled an Engine's step."""
+
+    def __init__(self, engine: Engine, holds_memory: bool) -> None:
+        self.engine = weakref.ref(engine)
+        self._holds_memory = holds_memory
+        for each in self._held(engine):  # The first run would move it, which is no change.
+            transfer.to_device(each)
+        self._facts = self._facts_of(engine)
+
+    def _held(self, engine: Engine) -> tuple[ms.Parameter, ...]:
+        return (*engine.weights, *engine.scalars.saved.values()) if self._holds_memory else ()
+
+    def _facts_of(self, engine: Engine) -> tuple[list[bool], list[int]]:
+        addresses = map(_mindspore.address_of, self._held(engine))
+        return list(map(_is_trainable, engine.weights)), list(addresses)
+
+    def is_current(self) -> bool:
+        engine = self.engine()
+        return engine is None or self._facts_of(engine) == self._facts
+
+
+class _Compiling(threading.local):
+    engines: list[Engine] | None = None  # Those whose steps the running compilation has met.
+
+
+_compiling = _Compiling()
+_steps: dict[str, list[_CompiledStep]] = {}  # By MindSpore's name for the graph, its phase.
+
+
+def note_step(engine: Engine) -> None:
+    """Record that the graph being compiled holds this Engine's step."""
+    if _compiling.engines is not None:
+        _compiling.engines.append(engine)
+
+
+def _checked(
+    look_up: Callable[..., _Result], forget: Callable[[str, tuple[object, ...]], None], is_jit: bool
+) -> Callable[..., _Result]:
+    def phase_of(result: object) -> str:
+        return str(result[0] if isinstance(result, tuple) else result)
+
+    @functools.wraps(look_up)
+    def checked(executor: object, *args: object, **kwargs: object) -> _Result:
+        outer, met = _compiling.engines, list[Engine]()
+        _compiling.engines = met
+        try:
+            result = look_up(executor, *args, **kwargs)
+            steps = () if met else _steps.get(phase_of(result), ())
+            if not all(each.is_current() for each in steps):
+                forget(phase_of(result), args)
+                result = look_up(executor, *args, **kwargs)
+        finally:
+            _compiling.engines = outer
+        if met:
+            _steps[phase_of(result)] = [_CompiledStep(each, is_jit) for each in dict.fromkeys(met)]
+        else:
+            for engine in filter(None, (each.engine() for each in steps)):
+                engine.before_a_step()
+        return result
+
+    return checked
+
+
+@functools.cache
+def watch() -> None:
+    """Start checking graphs, if that has not been done."""
+    for executor, forget, is_jit in _mindspore.GRAPH_EXECUTORS:
+        if executor is None:
+            warnings.warn(
+                f"ms_optim cannot check the graphs of MindSpore {ms.__version__}; build the "
+                "training step again after changing requires_grad or loading weights",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        else:
+            executor.compile = _checked(executor.compile, forget, is_jit)
