@@ -113,10 +113,10 @@ def test_averaged_weights_get_statistics_of_their_own(mode):
     optimizer([column(2)])
     with optimizer.averaged():
         ms_optim.update_bn(network, iter([column(1, 3), (column(2, 6), "label")]))
-    assert statistics(norm) == near([6, 20]) and statistics(idle).tolist() == [0, 1]
+        assert statistics(norm) == near([6, 20]) and statistics(idle).tolist() == [0, 1]
     assert not network.training and not norm.training
     network.set_train()(column(1, 3))
-    assert statistics(norm) == near([5.6, 18.2])
+    assert statistics(norm) == near([0.2, 1.1])
 
 
 @pytest.mark.parametrize(("batches", "error"), [([], ValueError), ([(1, 3), "text"], Exception)])

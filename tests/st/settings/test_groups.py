@@ -32,7 +32,13 @@ def by_name(optimizer, settings):
 def three_rules(backend, seed=0):
     first, second, third = support.parameters(seed=seed)
     groups = [
-        {"params": [third], "rule": ms_optim.Momentum, "momentum": 0.8, "lr": 0.05},
+        {
+            "params": [third],
+            "rule": ms_optim.Momentum,
+            "momentum": 0.8,
+            "lr": 0.05,
+            "weight_decay": 0,
+        },
         {"params": [first]},
         {"params": [second], "rule": ms_optim.Lion, "beta2": 0.9},
         {"order_params": [first, second, third]},
@@ -47,7 +53,7 @@ def test_each_group_follows_its_own_rule_and_that_rule_s_defaults(mode, backend)
     ms.set_context(mode=ms.PYNATIVE_MODE)
     alone = [
         ms_optim.AdamW(support.parameters(), 0.01, beta1=0.5, weight_decay=0.3),
-        ms_optim.Lion(support.parameters(), 0.01, beta2=0.9),
+        ms_optim.Lion(support.parameters(), 0.01, beta2=0.9, weight_decay=0.3),
         ms_optim.Momentum(support.parameters(), 0.05, 0.8),
     ]
     assert_close(actual, [support.run(each, 20)[i] for i, each in enumerate(alone)], 1e-6)

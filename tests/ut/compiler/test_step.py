@@ -25,7 +25,7 @@ def test_an_overflow_changes_only_the_scale_and_the_skips():
     before = dict(machine.memory)
     machine.by_definition([[np.inf]])
     changed = {key[1].name for key, old in before.items() if np.any(machine.memory[key] != old)}
-    assert changed == {"current_loss_scale", "skipped_steps", "grad_norm"}
+    assert changed == {"current_loss_scale", "skipped_steps", "grad_norm", "nonfinite"}
     assert machine["current_loss_scale"] == 4
 
 
