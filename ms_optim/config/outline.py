@@ -6,6 +6,7 @@ that it ignores. One look at the tokens' nesting makes up for all that; the gram
 
 from __future__ import annotations
 
+import difflib
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,6 +22,9 @@ MAX_DEPTH = 100  # Real files reach about 8.
 _CLOSERS = {"{": "}", "<": ">"}
 _BEFORE_VALUE = (":", "[", ",")
 _NONE = Token("", 0)
+# No other message of upstream's has these, so anywhere else they are there by mistake.
+_ONLY_IN_TRAIN_CONFIG = set(schema.fields_of("TrainConfig")) - {"optimizer"}
+_LIKENESS_OF_A_MISSPELLING = 0.8
 
 
 @dataclass
@@ -123,7 +127,26 @@ def _is_name(previous: Token, token: Token, following: Token) -> bool:
 
 
 def _unknown_field(source: Source, inner: _Open, name: Token) -> ValueError | None:
-    if not inner.descriptor or inner.descriptor.name in schema.OPEN or inner.known:
+    cause = None if inner.known else _fault_of_unread(inner, name.text[:60])
+    return source.error(name.line, cause) if cause else None
+
+
+def _fault_of_unread(inner: _Open, name: str) -> str | None:
+    """Say why a field that is not read cannot be skipped, if it may be meant for the update."""
+    kind = inner.descriptor and inner.descriptor.name
+    if name == "]" and kind in ("Pipeline", "TrainConfig"):  # An extension's name ends so.
         return None
-    hint = nearest(name.text[:60], inner.descriptor.fields_by_name)
-    return source.error(name.line, f"{inner.name} has no field {name.text[:60]!r}; {hint}")
+    if name in _ONLY_IN_TRAIN_CONFIG or (kind == "Pipeline" and name == "optimizer"):
+        return f"{name} belongs directly in train_config, not in {inner.name}; check the braces"
+    if kind in ("Pipeline", "TrainConfig") and name in schema.fields_of("Optimizer"):
+        return f"{name} belongs in optimizer, not in {inner.name}; check the braces"
+    if not kind or (kind == "TrainConfig" and name in schema.UNREAD_TRAIN_FIELDS):
+        return None
+    known = schema.fields_of(kind)
+    if kind == "Pipeline":
+        is_close = difflib.get_close_matches(name.lower(), known, cutoff=_LIKENESS_OF_A_MISSPELLING)
+        return f"{inner.name} has no field {name!r}; {nearest(name, known)}" if is_close else None
+    if kind == "TrainConfig":
+        hint = nearest(name, [*known, *schema.UNREAD_TRAIN_FIELDS])
+        return f"train_config has no field {name!r} (delete it if a fork added it); {hint}"
+    return f"{inner.name} has no field {name!r}; {nearest(name, known)}"

@@ -11,7 +11,18 @@ _VERSION = "CheckpointVersion"
 _ALL_EXTENSIONS = {"start": 1000, "end": 2**29}
 
 ONE_OF = "kind"
-OPEN = ("Pipeline", "TrainConfig")  # The messages of which we know only some fields.
+_EXTENSIBLE = ("Pipeline", "TrainConfig")
+# The rest of upstream's `train_config`. None decides the update, so their values are not read.
+UNREAD_TRAIN_FIELDS = (
+    *("batch_size", "num_steps", "data_augmentation_options", "add_regularization_loss"),
+    *("fine_tune_checkpoint", "fine_tune_checkpoint_type", "from_detection_checkpoint"),
+    *("load_all_detection_checkpoint_vars", "run_fine_tune_checkpoint_dummy_computation"),
+    *("sync_replicas", "replicas_to_aggregate", "startup_delay_steps", "use_bfloat16"),
+    *("batch_queue_capacity", "num_batch_queue_threads", "prefetch_queue_capacity"),
+    *("merge_multiple_label_boxes", "use_multiclass_scores", "max_number_of_boxes"),
+    *("unpad_groundtruth_tensors", "retain_original_images", "summarize_gradients"),
+    "keep_checkpoint_every_n_hours",
+)
 
 
 class _Field(NamedTuple):
@@ -117,7 +128,7 @@ def _build_pool() -> Any:
         versions.value.add(name=name, number=number)
     for type_name, fields in _MESSAGES.items():
         message = file.message_type.add(name=type_name)
-        if type_name in OPEN:
+        if type_name in _EXTENSIBLE:
             message.extension_range.add(**_ALL_EXTENSIONS)
         for name, field in fields.items():
             _declare(message, name, field if isinstance(field, _Field) else _Field(field))
@@ -129,6 +140,11 @@ def _build_pool() -> Any:
 
 POOL = _build_pool()
 V2 = POOL.FindEnumTypeByName(_VERSION).values_by_name["V2"].number
+
+
+def fields_of(type_name: str) -> list[str]:
+    """List the fields of a message that are read."""
+    return list(_MESSAGES[type_name])
 
 
 def empty_message(type_name: str) -> Any:

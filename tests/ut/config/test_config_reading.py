@@ -35,7 +35,8 @@ def commented(comment, encoding):
 
 def ignoring(fields):
     """In each place where unknown fields may stand."""
-    text = edited(CLIPPING, f"{fields} {CLIPPING} {fields}")
+    unread = f"data_augmentation_options {{ {fields} }}"
+    text = edited(CLIPPING, f"{unread} {CLIPPING} {unread}")
     return f"{fields}\nfork {{ {fields} }}\n{text}{fields}"
 
 
@@ -66,6 +67,10 @@ SAME = {
     "ignored scalars": ignoring("a: -inf; b: 1e999, c: 0x1F d: 99999999999999999999999 e: X"),
     "ignored lists": ignoring("a: [] b: ['x' 'y', \"z\"] c: [{ d: 1 }, < d: 2 >] e [{}] f []"),
     "ignored extensions": ignoring("[my.fork.option] { a: 1 } [my.number]: 3"),
+    "an extension of train_config": edited(CLIPPING, f"[my.fork] {{ a: 1 }} [my.n]: 3 {CLIPPING}"),
+    "fields that no sample has": edited(
+        CLIPPING, f"summarize_gradients: true use_multiclass_scores: false {CLIPPING}"
+    ),
     "ignored namesakes": ignoring("other { optimizer { sgd {} } train_config { num_steps: 1 } }"),
     "merged blocks": edited(CLIPPING, f"}} train_config {{ {CLIPPING}"),
 }
@@ -121,7 +126,15 @@ WRONG = [
     (edited("true\n        }", "true"), 9, "unbalanced braces: the '{' of train_config is never"),
     (edited("1200\n}", "1200\n}}"), 34, "unbalanced braces: this '}' closes nothing"),
     (edited("1200\n}", "1200\n>"), 34, "'>' cannot close the '{' of train_config on line 9"),
-    (edited("  optimizer {", "  optimiser {"), 9, "there is no optimizer block in train_config"),
+    (edited("  optimizer {", "  optimiser {"), 12, "no field 'optimiser' .* mean 'optimizer'"),
+    ("\ntrain_config { batch_size: 1 }", 2, "there is no optimizer block in train_config"),
+    (edited("clipping_by", "clip_by"), 32, "'gradient_clip_by_norm' .* 'gradient_clipping_by_no"),
+    (edited(CLIPPING, "freeze_variable: ['a']"), 32, "did you mean 'freeze_variables'"),
+    (edited(CLIPPING, "weight_decay { l2: 1 }"), 32, "'weight_decay' .delete it if a fork"),
+    (edited(CLIPPING, "use_moving_average: false"), 32, "belongs in optimizer, not in train_c"),
+    (PIPELINE + CLIPPING, 38, "belongs directly in train_config, not in the file"),
+    (PIPELINE + "train_confg { num_steps: 1 }", 38, "did you mean 'train_config'"),
+    (edited(CLIPPING, f"data_augmentation_options {{ {CLIPPING} }}"), 32, "not in data_augm"),
     (edited(CHECKPOINT, "\u201cckpt\u201d"), 11, "left double quotation mark"),
     (edited("batch_size:", "batch_size\uff1a"), 10, "fullwidth colon"),
     (b"\n\x08\x5a\0\1", 2, "a config is plain text.*control character"),
