@@ -58,9 +58,16 @@ def parsed(output):
 
 def run_here(jobs, shared, listen, environment, should_stop=lambda: False):
     """Stands in for `run_jobs` with one job, since a worker takes seconds to start."""
-    (job,) = jobs
+    from ms_optim.kge.training.team import HaltError  # The script runs without MindSpore.
+
+    (job,), halts = jobs, [HaltError]
+
+    def report(event):
+        if listen(0, event) and halts:
+            raise halts.pop()
+
     with mock.patch.object(type(job.runtime), "start"):
-        job.run(shared, SimpleNamespace(report=lambda event: listen(0, event), barrier=should_stop))
+        job.run(shared, SimpleNamespace(report=report, barrier=should_stop))
 
 
 def write(folder, files):

@@ -1,7 +1,12 @@
-"""What MkDocs calls: adds the reference's pages, which mkdocstrings fills, and links to them."""
+"""What MkDocs calls: adds the reference's pages, which mkdocstrings fills, and links to them.
 
+It also makes the tables of `ms-optim kge`'s flags and defaults from the code.
+"""
+
+import argparse
 import inspect
 import json
+import re
 from pathlib import Path
 
 from mkdocs.structure.files import File
@@ -9,6 +14,8 @@ from mkdocs.structure.files import File
 import ms_optim
 from docs.tools import api
 from ms_optim import kge
+from ms_optim.cli.kge import ACTIONS
+from ms_optim.kge.training import optimizers
 
 _ROOT = Path(__file__).parents[2]
 _FROM_ROOT = {
@@ -46,12 +53,50 @@ def _members(entry):
     )
 
 
+def _flag_tables():
+    """Describe each flag under the first command that has it."""
+    text, described = "", set()
+    for command, action in ACTIONS.items():
+        parser, repeats = argparse.ArgumentParser(add_help=False), []
+        action.add_flags(parser)
+        text += f"\n### {command}\n\n{action.summary.capitalize()}.\n"
+        for group in parser._action_groups:
+            rows = list(map(_flag_row, group._group_actions))
+            repeats += [row.split()[1].rstrip(",") for row in rows if row in described]
+            if new := [row for row in rows if row not in described]:
+                text += f"\n| {group.title.capitalize()} | |\n|---|---|\n{''.join(new)}"
+            described.update(rows)
+        if repeats:
+            text += f"\nAs above: {', '.join(repeats)}.\n"
+    return text
+
+
+def _flag_row(flag):
+    names = ", ".join(f"`{name}`" for name in sorted(flag.option_strings, key=len, reverse=True))
+    value = {0: "", "+": f" {flag.metavar} ...", "?": f" [{flag.metavar}]"}
+    effect = re.sub(r"(?<!\w)--?[a-z]\w+|[\w*]*\*[\w*]*", r"`\g<0>`", flag.help)
+    return f"| {names}{value.get(flag.nargs, f' {flag.metavar}')} | {effect} |\n"
+
+
+def _optimizer_table():
+    text = "| `--optimizer` | `--lr` | `--optimizer_args` |\n|---|---|---|\n"
+    for name, defaults in optimizers.DEFAULTS.items():
+        others = "".join(f"; {x} {optimizers.defaults_of(name, x)[0]:g}" for x in defaults.factors)
+        settings = " ".join(f"`{key}={value}`" for key, value in defaults.settings.items())
+        text += f"| `{name}` | {defaults.rate:g}{others} | {settings} |\n"
+    return text
+
+
+_TABLES = {"kge flags": _flag_tables, "kge optimizers": _optimizer_table}
+
+
 def on_config(config):
     own = [_page_of(entry) for entry in api.ENTRIES if entry.is_optimizer]
     modules = [
         {each.__name__.split(".")[-1]: f"reference/{each.__name__}.md"} for each in api.MODULES
     ]
     section = ["catalogue.md", "reference/Optimizer.md", {"Optimizers": own}, *modules]
+    section.append("kge-reference.md")
     config.nav = [{"Reference": section} if "Reference" in each else each for each in config.nav]
 
 
@@ -77,6 +122,7 @@ def on_files(files, config):
 
 
 def on_page_markdown(markdown, **_):
+    markdown = re.sub("<!-- table of (.+) -->", lambda found: _TABLES[found[1]](), markdown)
     for page, name in _FROM_ROOT.items():
         markdown = markdown.replace(f"](../{name}", f"]({page}").replace(f"]({name}", f"]({page}")
     return api.with_links(markdown)

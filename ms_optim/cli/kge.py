@@ -18,13 +18,13 @@ class _Action(NamedTuple):
 
 
 _FROM_CONFIG = "The model's flags come from the folder's config.json unless you give them."
-_ACTIONS = {
+ACTIONS = {
     "train": _Action(
         "train embeddings, and validate, test and save them",
         flags.add_training_flags,
         commands.train,
         """With lines of head, relation and tail in data/NAME/train.txt and test.txt:
-  ms-optim kge train --model ComplEx --dataset NAME --lr 0.1 -adv --max_step 2000 --test
+  ms-optim kge train --model ComplEx --dataset NAME -adv --max_step 2000 --test
 Then give the folder that it prints to eval or predict, as --model_path.""",
     ),
     "eval": _Action(
@@ -58,7 +58,7 @@ Then give the folder that it prints to eval or predict, as --model_path.""",
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Start with `ms-optim kge train --help`, which shows an example."
     actions = parser.add_subparsers(dest="action", required=True)
-    for name, action in _ACTIONS.items():
+    for name, action in ACTIONS.items():
         subparser = actions.add_parser(
             name,
             help=action.summary,
@@ -70,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    action = _ACTIONS[arguments.action]
+    action = ACTIONS[arguments.action]
     del arguments.action, arguments.subcommand  # The rest are flags, which a save records.
     try:
         action.run(arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from ms_optim.kge import saved
 from ms_optim.kge.console import note
 from ms_optim.kge.data.lists import read_list
 from ms_optim.kge.data.numbering import Ids, Names, Numbering
-from ms_optim.kge.data.rows import joined
+from ms_optim.kge.data.rows import as_field, quoted
 from ms_optim.kge.flag_kinds import COUNT, DEVICE, Flags, one_of, unless_off
 from ms_optim.kge.flags import MODES, add_name_maps, add_saved_model
 from ms_optim.kge.ranking.queries import (
@@ -30,6 +31,9 @@ from ms_optim.kge.training.jobs import QueryJob, Runtime
 
 _TRIPLE_FORMATS = ("h_r_t", "h_r_*", "h_*_t", "*_r_t", "h_*_*", "*_r_*", "*_*_t", "*_*_*")
 _PAIR_FORMATS = ("l_r", "l_*", "*_r", "*")
+_FORMULA = r"\s*[-=+@\uff1d\uff0b\uff0d\uff20]"  # How one starts, in full width too.
+_AS_FORMULA = re.compile(f"'*{_FORMULA}")
+_WITH_FORMULA = re.compile(f'[,;]"?{_FORMULA}')
 
 
 def add_prediction_flags(parser: ArgumentParser) -> None:
@@ -37,7 +41,8 @@ def add_prediction_flags(parser: ArgumentParser) -> None:
     flags.value(
         "--bcast", one_of("head", "rel", "tail"), None, "older spelling of --exec_mode batch_X", "X"
     )
-    flags.choice("--score_func", SCORE_FUNCTIONS, "applied to the scores")
+    text = "the score with gamma = 0, or the logsigmoid of that with the trained gamma"
+    flags.choice("--score_func", SCORE_FUNCTIONS, text)
     add_saved_model(parser)
     add_name_maps(parser)
 
@@ -45,7 +50,9 @@ def add_prediction_flags(parser: ArgumentParser) -> None:
 def add_similarity_flags(parser: ArgumentParser) -> None:
     flags = _add_query(parser, _PAIR_FORMATS, PAIR_MODES)
     flags.value("--emb_file", Path, None, "the saved _entity.npy or _relation.npy (required)")
-    flags.choice("--sim_func", list(SIMILARITIES), "the similarity")
+    flags.choice(
+        "--sim_func", list(SIMILARITIES), "the similarity; l1 and l2 are minus the distance"
+    )
     flags.value("--mfile", Path, None, "ids and names (default: the saved map)", "FILE")
 
 
@@ -56,8 +63,6 @@ def predict(flags: Namespace) -> None:
     _check_query(flags, maps)
     model = saved.SavedModel(flags)
     files = model.tables()
-    if flags.score_func == "logsigmoid" and model.spec.name.startswith("Trans"):
-        model.check_gamma("--score_func logsigmoid depends on --gamma")
     names = model.names(files, *maps) if flags.raw_data else [None, None]
     entities = _numbering(flags, "entity", files[0], names[0], "--entity_mfile")
     relations = _numbering(flags, "relation", files[1], names[1], "--rel_mfile")
@@ -73,8 +78,9 @@ def find_similar(flags: Namespace) -> None:
         raise ValueError("give --emb_file, a saved table such as DATASET_MODEL_entity.npy")
     _check_query(flags, [flags.mfile])
     file = TableFile.at(flags.emb_file)
-    path = flags.raw_data and (flags.mfile or saved.saved_map_of(file.path))
-    names = saved.read_names(path, "item", file) if path else None
+    names = None
+    if flags.raw_data:
+        names = saved.read_names("item", file, saved.saved_map_of(file.path), flags.mfile)
     rows = _numbering(flags, "item", file, names, "--mfile")
     left, right = _lists(flags, [rows, rows])
     query = PairQuery(left, right, flags.topK, flags.exec_mode, flags.sim_func)
@@ -86,7 +92,8 @@ def _add_query(parser: ArgumentParser, formats: Sequence[str], modes: Sequence[s
     flags.choice("--format", formats, "a letter for each list that is given, * for every id")
     flags.value("--data_files", Path, None, "those lists, with one id on a line", nargs="+")
     flags.switch("--raw_data", "the lists and the output have names in place of ids")
-    flags.choice("--exec_mode", modes, "how the lists are combined")
+    combined = "the best K of every combination, of the lists read across, or for each listed item"
+    flags.choice("--exec_mode", modes, combined)
     flags.value("--topK", COUNT, 10, "results to keep; for each item in a batch_ mode", "K")
     flags.value("--output", Path, Path("result.tsv"), "the file of results", "FILE")
     flags.value("--gpu", DEVICE, -1, "the GPU; -1: CPU")
@@ -139,5 +146,14 @@ def _answer(
     runtime = Runtime(flags.mode, unless_off(flags.gpu), False, thread_count())
     found = runs.answer(QueryJob(runtime, query, files))
     rows = [(*columns, "score"), *found.rows([each.names() for each in columns.values()])]
-    write_whole(output, "".join(f"{joined([*map(str, row)])}\n" for row in rows).encode())
+    write_whole(output, "".join("\t".join(map(_cell, row)) + "\n" for row in rows).encode())
     note(f"wrote {len(rows) - 1} results to {output}")
+
+
+def _cell(value: object) -> str:
+    """Spell a result's field so that no spreadsheet takes a name for a formula."""
+    if not isinstance(value, str):
+        return str(value)
+    name = f"'{value}" if _AS_FORMULA.match(value) else value
+    # A spreadsheet may split at commas and semicolons too.
+    return quoted(name) if _WITH_FORMULA.search(name) else as_field(name)

@@ -28,7 +28,7 @@ def train(**flags: FlagValue) -> Embeddings:
         >>> from ms_optim import kge
         >>> np.savetxt("pets.txt", ["cat chases mouse", "dog chases cat"], "%s")
         >>> data = dict(data_path=".", format="raw_udd_hrt", data_files=["pets.txt"])
-        >>> model = kge.train(model_name="ComplEx", dataset="pets", lr=0.1, max_step=50, **data)
+        >>> model = kge.train(model_name="ComplEx", dataset="pets", max_step=50, **data)
         3 entities, 1 relations; 2 train, 0 valid and 0 test triples
         Saved in ckpts/ComplEx_pets_0
         >>> model.top_k("dog", "chases", k=1)[0].tail
@@ -48,7 +48,7 @@ def evaluate(model_path: str | os.PathLike[str], **flags: FlagValue) -> dict[str
         >>> from ms_optim import kge
         >>> np.savetxt("pets.txt", ["cat chases mouse", "dog chases cat"], "%s")
         >>> data = dict(data_path=".", format="raw_udd_hrt", data_files=["pets.txt"] * 3)
-        >>> model = kge.train(model_name="ComplEx", dataset="pets", lr=0.1, max_step=50, **data)
+        >>> model = kge.train(model_name="ComplEx", dataset="pets", max_step=50, **data)
         3 entities, 1 relations; 2 train, 2 valid and 2 test triples
         Saved in ckpts/ComplEx_pets_0
         >>> figures = kge.evaluate(model.folder, **data)  # doctest: +ELLIPSIS

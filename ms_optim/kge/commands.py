@@ -19,6 +19,8 @@ def train(flags: Namespace) -> Embeddings:
     require_posix()
     _check_saving(flags)
     resumed = resuming.find(flags) if flags.resume else None
+    if not resumed:  # A run that resumes keeps the settings that it had.
+        vars(flags).update(plans.optimizer_flags(flags, flags.optimizer, flags.model_name))
     folder = resumed.folder.parent if resumed else flags.save_emb
     recipe, intervals = plans.recipe(flags), plans.intervals(flags)
     splits = [split for split in ("valid", "test") if getattr(flags, split)]
@@ -36,9 +38,8 @@ def train(flags: Namespace) -> Embeddings:
     keeper = Keeper(None if flags.no_save_emb else save, not flags.no_keep_best, flags.early_stop)
     if not flags.no_save_emb:
         save.check()
-    if flags.checkpoint_interval:
         run = checkpoint.Run(resuming.recorded(flags), graph.digest(), len(runtimes))
-        keeper.use_checkpoints(run, resumed)
+        keeper.use_checkpoints(run, resumed, are_regular=bool(flags.checkpoint_interval))
 
     recipe = plans.for_graph(recipe, graph.entity_count)
     weights, figures = runs.train(

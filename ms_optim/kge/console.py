@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import os
 import sys
+from collections.abc import Iterator
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -10,9 +15,23 @@ from ms_optim.support.files import printable
 
 
 def note(text: str) -> None:
-    tqdm.write(f"note: {text}", file=sys.stderr)
+    with outliving_its_reader(sys.stderr):
+        tqdm.write(f"note: {text}", file=sys.stderr)
 
 
 def say(text: str) -> None:
-    tqdm.write(printable(text), file=sys.stdout)
-    sys.stdout.flush()
+    with outliving_its_reader(sys.stdout):
+        tqdm.write(printable(text), file=sys.stdout)
+        sys.stdout.flush()
+
+
+@contextlib.contextmanager
+def outliving_its_reader(stream: TextIO) -> Iterator[None]:
+    """Drop what is written once nobody reads it: Ctrl-C ends `tee` before a run is saved."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):  # A closed pipe, or a closed terminal.
+            raise
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())

@@ -66,7 +66,7 @@ def setting_of(text: str) -> tuple[str, object]:
     name, _, value = text.partition("=")
     try:
         return name.strip(), ast.literal_eval(value.strip().capitalize())
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, RecursionError, MemoryError):
         raise argparse.ArgumentTypeError(
             f"must be NAME=VALUE with a number, true or false, got {text!r}"
         ) from None
@@ -74,7 +74,11 @@ def setting_of(text: str) -> tuple[str, object]:
 
 def setting(text: str) -> str:
     """Read a setting into one spelling, so that two runs' flags can be compared."""
-    return "{}={}".format(*setting_of(text))
+    return spelled(*setting_of(text))
+
+
+def spelled(name: str, value: object) -> str:
+    return f"{name}={value!r}"
 
 
 def unless_off(value: int) -> int | None:

@@ -50,16 +50,18 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
 
     flags = Flags(parser, "training")
     flags.value("--max_step", NATURAL, 80000, "steps that each worker takes")
-    flags.value("--batch_size", COUNT, 1024, "positive triples in a step")
+    text = "positive triples in a step; rounded up to whole chunks, if the triples suffice"
+    flags.value("--batch_size", COUNT, 1024, text)
     text = "wrong entities that each triple is compared with; -1: all entities"
     flags.value("--neg_sample_size", COUNT_OR_OFF, 128, text)
     text = "positives that share one draw of negatives; -1: --neg_sample_size of them"
     flags.value("--neg_chunk_size", COUNT_OR_OFF, -1, text)
-    flags.switch("--neg_deg_sample", "also use a chunk's own heads or tails as negatives")
-    flags.value("--lr", POSITIVE, 0.0001, "the learning rate; try 0.1, as the default is low")
+    text = "use a chunk's own answers as negatives too, which samples entities by their degree"
+    flags.switch("--neg_deg_sample", text)
+    flags.value("--lr", POSITIVE, None, "the learning rate (default: one that suits --optimizer)")
     text = "an optimizer that can update single rows, such as Adagrad or LazyAdam"
     flags.value("--optimizer", optimizer_name, optimizers.DEFAULT, text, "NAME")
-    text = "its settings other than the rate, such as beta1=0.8"
+    text = "its settings other than the rate, such as beta1=0.8; others keep their defaults"
     flags.value("--optimizer_args", setting, None, text, "NAME=VALUE", nargs="+")
     flags.value("-log --log_interval", COUNT, 1000, "steps between lines that show the loss")
 
@@ -67,7 +69,8 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     flags.choice("--loss_genre", GENRES, "the loss function")
     flags.value("-m --margin", NON_NEGATIVE, 1.0, "the margin of --loss_genre Hinge")
     flags.switch("-pw --pairwise", "apply the loss to a positive's score minus a negative's")
-    flags.switch("-adv --neg_adversarial_sampling", "weigh negatives by a softmax of their scores")
+    text = "weigh negatives by a softmax of their scores; not with --pairwise or CrossEntropy"
+    flags.switch("-adv --neg_adversarial_sampling", text)
     flags.value("-a --adversarial_temperature", NON_NEGATIVE, 1.0, "the scores' factor in -adv")
     flags.value(
         "-rc --regularization_coef", NON_NEGATIVE, 2e-6, "weight of the penalty on large values"
@@ -76,30 +79,49 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     flags.value(
         "--n3", NON_NEGATIVE, 0.0, "weight of the N3 penalty, which suits CrossEntropy", "COEF"
     )
-    flags.value("--dropout", RATE, 0.0, "the share of elements to drop in each step", "RATE")
+    text = "the share of elements to drop from the vector that is compared with the candidates"
+    flags.value("--dropout", RATE, 0.0, text, "RATE")
 
     flags = _add_devices(parser)
-    flags.switch("--async_update", "update the entities in the background, at most a step late")
-    flags.switch("--rel_part --soft_rel_part", "give each worker whole relations, which it keeps")
-    text = "steps after which the workers wait for each other; -1: never"
+    text = (
+        "update the entities in a background thread, at most a step late; all updates are in "
+        "before a validation, a test or a save"
+    )
+    flags.switch("--async_update", text)
+    text = (
+        "deal the relations out, largest first, so that the workers' triple counts balance. A "
+        "worker keeps those that only it has, on its GPU if it has one, and writes them back "
+        "before a validation, a checkpoint and the end. A split one stays in the shared table"
+    )
+    flags.switch("--rel_part --soft_rel_part", text)
+    text = "steps after which the workers finish their updates and wait for each other; -1: never"
     flags.value("--force_sync_interval", COUNT_OR_OFF, -1, text)
 
     flags = _add_evaluation(parser, "--batch_size_eval")
-    flags.switch("--valid", "rank the validation triples, and keep the tables that do best")
+    text = (
+        "rank the validation triples now and then and at the end, and save and test the tables "
+        "with the best MRR, which takes a second copy of them in memory"
+    )
+    flags.switch("--valid", text)
     flags.value("--eval_interval", COUNT, 10000, "steps between validations")
-    flags.value("--early_stop", COUNT, None, "stop after N validations with no better MRR", "N")
+    text = "stop after N validations in a row with no better MRR"
+    flags.value("--early_stop", COUNT, None, text, "N")
     flags.switch("--no_keep_best", "save and test the last tables in spite of --valid")
-    flags.switch("--test", "rank the test triples at the end")
+    flags.switch("--test", "rank the test triples at the end, after saving")
     for split in ("valid", "test"):
         text = f"--neg_sample_size_eval for --{split} alone"
         flags.value(f"--neg_sample_size_{split}", COUNT_OR_OFF, None, text, "SIZE")
 
     flags = Flags(parser, "saving")
-    flags.value("--save_path", Path, _RUNS, "save in a new, numbered folder under this one")
+    flags.value("--save_path", Path, _RUNS, "save in a new MODEL_DATASET_N under this folder")
     flags.value("--save_emb", Path, None, "save in this very folder instead", "FOLDER")
-    flags.switch("--no_save_emb", "do not save")
-    flags.value("--checkpoint_interval", COUNT, None, "steps between checkpoints for --resume")
-    text = "go on from the checkpoint in FOLDER, or else from that of this same command"
+    flags.switch("--no_save_emb", "save nothing, not even after Ctrl-C")
+    text = "also write a checkpoint every N steps and at the end, and not only after Ctrl-C"
+    flags.value("--checkpoint_interval", COUNT, None, text, "N")
+    text = (
+        "go on from the checkpoint in FOLDER, with the flags that its run had, or else from the "
+        "latest of this same command. A larger --max_step extends a finished run"
+    )
     flags.value("--resume", Path, None, text, "FOLDER", nargs="?", const=True)
 
 
@@ -131,7 +153,11 @@ def _add_model(parser: argparse.ArgumentParser) -> Flags:
     flags.value("-g --gamma", *REMEMBERED["gamma"], "the margin, which also sets the initial range")
     flags.switch("-de --double_ent", "double the width of an entity")
     flags.switch("-dr --double_rel", "double the width of a relation")
-    flags.switch("--reciprocal", "find heads through a second, inverse row for each relation")
+    text = (
+        "give each relation a second, inverse row, and train, rank and predict the head of "
+        "(?, r, t) as the tail of (t, inverse of r, ?)"
+    )
+    flags.switch("--reciprocal", text)
     return flags
 
 
@@ -146,7 +172,8 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     text = "TRAIN [VALID [TEST]] under --data_path; udd_hrt takes ENTITIES RELATIONS first"
     flags.value("--data_files", str, None, text, nargs="+")
     flags.value("--delimiter", TEXT, None, "between fields (default: the one that fits the rows)")
-    flags.switch("--has_edge_importance", "a fourth column is each triple's weight in the loss")
+    text = "a fourth column in every file, above 0, multiplies a triple's cost; ranking ignores it"
+    flags.switch("--has_edge_importance", text)
     flags.value("--sha256", DIGEST, None, "the checksum that a download must have", "DIGEST")
     flags.value("--seed", *REMEMBERED["seed"], "the random seed")
 
@@ -154,9 +181,21 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
 def _add_devices(parser: argparse.ArgumentParser) -> Flags:
     flags = Flags(parser, "devices and workers")
     flags.choice("--mode", MODES, "MindSpore's mode")
-    flags.value("--gpu", DEVICE, [-1], "GPUs, given to the workers in turn; -1: CPU", nargs="+")
-    flags.switch("--mix_cpu_gpu", "keep the tables in host memory, and send rows to the GPU")
-    flags.value("--num_proc", COUNT, 1, "worker processes")
+    text = (
+        "GPUs, given to the workers in turn, with at least one worker for each. A lone worker "
+        "keeps the tables there; -1: CPU"
+    )
+    flags.value("--gpu", DEVICE, [-1], text, nargs="+")
+    text = (
+        "keep the tables in host memory, and send rows to the GPU. In a training with --gpu, "
+        "several workers or --async_update turn it on"
+    )
+    flags.switch("--mix_cpu_gpu", text)
+    text = (
+        "worker processes, which divide the triples to train on and to rank, and share the "
+        "tables without locks"
+    )
+    flags.value("--num_proc", COUNT, 1, text)
     flags.value("--num_thread", COUNT, None, "CPU threads of each (default: its share of cores)")
     return flags
 
@@ -164,9 +203,11 @@ def _add_devices(parser: argparse.ArgumentParser) -> Flags:
 def _add_evaluation(parser: argparse.ArgumentParser, batch_size: str) -> Flags:
     flags = Flags(parser, "evaluation")
     flags.value(batch_size, COUNT, 8, "triples scored at once; more is faster", "SIZE")
-    flags.value("--eval_percent", FRACTION, 1.0, "the fraction of the triples to rank")
+    text = "the fraction of the triples to rank: different ones, drawn once, and at least one"
+    flags.value("--eval_percent", FRACTION, 1.0, text)
     text = "random entities to rank each answer among; -1: all entities"
     flags.value("--neg_sample_size_eval", COUNT_OR_OFF, -1, text, "SIZE")
-    flags.switch("--neg_deg_sample_eval", "add a batch's own heads or tails to the candidates")
-    flags.switch("--no_eval_filter", "keep the other true triples among the candidates")
+    text = "add the other answers in a triple's batch to its candidates; needs --no_eval_filter"
+    flags.switch("--neg_deg_sample_eval", text)
+    flags.switch("--no_eval_filter", "keep the candidates that make a triple of any split")
     return flags

@@ -8,11 +8,11 @@ from dataclasses import replace
 from ms_optim.backends.fused.library import thread_count
 from ms_optim.kge.console import note
 from ms_optim.kge.data.sampling import BatchShape, Dropout
-from ms_optim.kge.flag_kinds import setting_of, unless_off
+from ms_optim.kge.flag_kinds import setting_of, spelled, unless_off
 from ms_optim.kge.models.objective import LossSpec
 from ms_optim.kge.models.scores import ModelSpec
 from ms_optim.kge.training.jobs import Intervals, Runtime
-from ms_optim.kge.training.optimizers import RowOptimizer
+from ms_optim.kge.training.optimizers import RowOptimizer, defaults_of
 from ms_optim.kge.training.runs import Evaluation
 from ms_optim.kge.training.trainer import Recipe
 
@@ -20,6 +20,14 @@ from ms_optim.kge.training.trainer import Recipe
 def model(flags: Namespace) -> ModelSpec:
     doubled = flags.double_ent, flags.double_rel
     return ModelSpec(flags.model_name, flags.hidden_dim, flags.gamma, *doubled, flags.reciprocal)
+
+
+def optimizer_flags(flags: Namespace, optimizer: str, model_name: str) -> dict[str, object]:
+    """Return `--lr` and `--optimizer_args` with their defaults, so that a run records those too."""
+    rate, settings = defaults_of(optimizer, model_name)
+    settings = {**settings, **dict(map(setting_of, flags.optimizer_args or ()))}
+    words = [spelled(*each) for each in settings.items()]
+    return {"lr": flags.lr or rate, "optimizer_args": words or None}
 
 
 def recipe(flags: Namespace) -> Recipe:

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
 
+from ms_optim.kge import plans
 from ms_optim.kge.flag_kinds import from_keywords
 from ms_optim.kge.flags import add_training_flags
 from ms_optim.kge.saves import checkpoint
@@ -21,6 +22,7 @@ _MAY_CHANGE = {
     *("mode", "gpu", "mix_cpu_gpu", "num_proc", "num_thread", "force_sync_interval"),
     *("data_path", "data_files", "format", "delimiter"),
 }
+_FIRST_DEFAULT_RATE = 0.0001  # Checkpoints from when there were no default settings record it.
 
 
 def recorded(flags: Namespace) -> Record:
@@ -32,9 +34,9 @@ def find(flags: Namespace) -> Checkpoint:
     """Gives the latest that fits, and completes the flags from it."""
     if flags.resume is True:  # The command is the whole of the first one, defaults and all.
         place, compared = flags.save_emb or flags.save_path, vars(flags).keys()
-        name = checkpoint.folder_name(flags.dataset, flags.model_name)
         runs = [place] if flags.save_emb or not place.is_dir() else place.iterdir()
-        folders = [run / name for run in runs]
+        names = flags.dataset, flags.model_name
+        folders = [folder for run in runs for folder in checkpoint.folders_in(run, *names)]
     else:
         place, compared = flags.resume, flags.given
         folders = list(place.glob(checkpoint.folder_name("*", "*")))
@@ -44,7 +46,8 @@ def find(flags: Namespace) -> Checkpoint:
     found = list(filter(None, map(checkpoint.read, by_time)))
     if not found:
         raise FileNotFoundError(
-            f"--resume found no checkpoint of this run in {place}; --checkpoint_interval makes them"
+            f"--resume found no checkpoint of this run in {place}; "
+            "Ctrl-C, SIGTERM and --checkpoint_interval make them"
         )
     fitting = [each for each in found if not _differences(flags, compared, each)]
     if not fitting:
@@ -58,11 +61,13 @@ def find(flags: Namespace) -> Checkpoint:
 
 
 def _differences(flags: Namespace, compared: Iterable[str], found: Checkpoint) -> list[str]:
-    now, then = recorded(flags), found.run.flags
+    typed, then = recorded(flags), found.run.flags
+    now = typed | plans.optimizer_flags(flags, str(then["optimizer"]), str(then["model_name"]))
+    at_first = typed | {"lr": flags.lr or _FIRST_DEFAULT_RATE}
     return [
         f"--{name} was {then[name]}, and is {now[name]} now"
         for name in sorted(then.keys() & set(compared) - _MAY_CHANGE)
-        if _comparable(name, now[name]) != _comparable(name, then[name])
+        if all(_comparable(name, x[name]) != _comparable(name, then[name]) for x in (now, at_first))
     ]
 
 
@@ -79,7 +84,7 @@ def _complete(flags: Namespace, found: Checkpoint) -> None:
         if is_given and getattr(flags, name).resolve() != expected.resolve():
             raise ValueError(f"a resumed run is saved in {run_folder}, so drop --{name}")
     earlier = from_keywords(add_training_flags, found.run.flags)
-    for name in found.run.flags.keys() - flags.given:
+    for name in found.run.flags.keys() - (flags.given - {"optimizer_args"}):
         setattr(flags, name, getattr(earlier, name))
     if flags.max_step < found.step:
         raise ValueError(

@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 from argparse import ArgumentTypeError, Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from ms_optim.kge import plans
 from ms_optim.kge.console import note
 from ms_optim.kge.data.graph import Graph
+from ms_optim.kge.data.lines import excerpt
 from ms_optim.kge.data.numbering import Names, read_dictionary
 from ms_optim.kge.flags import REMEMBERED
-from ms_optim.kge.saves.manifest import CONFIG, MAPS, TableFile, map_name, read_manifest, table_name
-from ms_optim.support.transaction import exclusive
+from ms_optim.kge.saves.manifest import (
+    CONFIG,
+    MAPS,
+    Manifest,
+    TableFile,
+    map_name,
+    read_manifest,
+    table_name,
+)
+from ms_optim.kge.saves.maps import map_of, names_in
+from ms_optim.support.transaction import digest_of, digest_of_file, exclusive
 
 _EXAMPLES = 3
 
@@ -28,7 +39,6 @@ class SavedModel:
         with exclusive(folder, note):
             self._manifest = read_manifest(folder)
             _check_is_a_run(folder)
-        self._given = flags.given
         wanted = (
             getattr(flags, x) if x in flags.given else None for x in ("model_name", "dataset")
         )
@@ -38,7 +48,9 @@ class SavedModel:
                 setattr(flags, name, REMEMBERED[name][0](str(self._record[name])))
             except ArgumentTypeError as error:
                 raise ValueError(f"{folder / CONFIG}: {name} {error}") from None
-        self.dataset, self.spec = flags.dataset, plans.model(flags)
+        self.dataset = flags.dataset
+        self.spec = replace(plans.model(flags), gamma_fault=self._gamma_fault(flags))
+        self._check_reciprocal()
 
     def tables(self, graph: Graph | None = None) -> list[TableFile]:
         """Their files, once they are known to fit the model and any graph."""
@@ -59,30 +71,41 @@ class SavedModel:
                 "give the same files as then, with their lines in the same order"
             )
         if self.spec.name == "RotatE":
-            self.check_gamma("RotatE's angles depend on --gamma")
+            self.spec.require_gamma("RotatE's angles depend on --gamma")
         if self._manifest.records and not self._record:
             note(f"{self.folder / CONFIG} is about another model, so flags and ids are not checked")
         return list(files.values())
 
     def names(self, files: list[TableFile], *maps: Path | None) -> list[Names | None]:
         """Read the entities' and the relations' names from `maps`, or else from any saved ones."""
-        found = []
-        for kind, file, given, name in zip(("entity", "relation"), files, maps, MAPS):
-            saved = self.folder / map_name(self.dataset, name)
-            found.append(
-                read_names(given or saved, kind, file) if given or saved.exists() else None
-            )
-        return found
+        return [
+            read_names(kind, file, self.folder / map_name(self.dataset, name), given)
+            for kind, file, given, name in zip(("entity", "relation"), files, maps, MAPS)
+        ]
 
-    def check_gamma(self, fact: str) -> None:
-        gamma = self.spec.gamma
-        if self._record.get("gamma", gamma) != gamma:
-            raise ValueError(f"{fact}, which was {self._record['gamma']} in training, got {gamma}")
-        if "gamma" in self._record or "gamma" in self._given:
-            return
+    def _gamma_fault(self, flags: Namespace) -> str | None:
+        if "gamma" in self._record:
+            trained = float(str(self._record["gamma"]))
+            is_same = trained == flags.gamma
+            return None if is_same else f"which was {trained} in training, got {flags.gamma}"
+        if "gamma" in flags.given:
+            return None
         if self._manifest.records:
-            raise ValueError(f"{fact}, which {CONFIG} does not record for it; give the training's")
-        note(f"{fact}; there is no {CONFIG}, so it is taken to be {gamma}")
+            return f"which {CONFIG} does not record for it; give the training's"
+        return f"and there is no {CONFIG} to record it; give the training's"
+
+    def _check_reciprocal(self) -> None:
+        """Refuse to rank heads with other relations than those that were trained for it."""
+        inverse = self.folder / table_name(self.dataset, self.spec.name, "inverse_relation")
+        if self._record.get("reciprocal") is False and self.spec.reciprocal:
+            raise ValueError(
+                f"the model in {self.folder} was trained without --reciprocal; drop it"
+            )
+        if "reciprocal" not in self._record and not self.spec.reciprocal and inverse.exists():
+            raise ValueError(
+                f"{inverse} is from a run with --reciprocal, and no {CONFIG} says whether the "
+                "other tables are. Give --reciprocal if so, or else move that file"
+            )
 
     def _file(self, table: str) -> TableFile:
         path = self.folder / table_name(self.dataset, self.spec.name, table)
@@ -106,8 +129,34 @@ class SavedModel:
             )
 
 
-def read_names(path: Path, kind: str, table: TableFile) -> Names:
-    names = read_dictionary(path, kind, None, note)
+def read_names(kind: str, table: TableFile, saved: Path | None, given: Path | None) -> Names | None:
+    """Read the names of a table's rows from the `given` map, or else from the `saved` one."""
+    manifest = read_manifest(saved.parent) if saved else Manifest()
+    digest = manifest.digests.get(saved.name) if saved else None
+    if given and given.is_file() and digest and digest_of_file(given) == digest:
+        return _read_map(given, kind, table, is_as_saved=True)
+    own = None
+    if saved and saved.exists():
+        own = _read_map(saved, kind, table, manifest.wrote(saved))
+        _check_is_recorded(own, saved, digest)
+    if given is None:
+        return own
+    names = _read_map(given, kind, table, is_as_saved=False)
+    if own is None:
+        _check_is_recorded(names, given, digest)
+        return names
+    for index, name in enumerate(names.names()):  # Other names for the same rows are welcome.
+        if (trained := own.find(name)) not in (None, index):
+            raise ValueError(
+                f"{given} gives {excerpt(name)} the id {index}, which was {trained} in the "
+                f"training; drop that map, so that {saved} is used"
+            )
+    return names
+
+
+def _read_map(path: Path, kind: str, table: TableFile, is_as_saved: bool) -> Names:
+    exact = names_in(path.read_bytes()) if is_as_saved else None
+    names = Names(kind, path, exact) if exact else read_dictionary(path, kind, None, note)
     if len(names) != table.shape[0]:
         raise ValueError(
             f"{path} has {len(names)} names, and {table.path} has {table.shape[0]} rows; "
@@ -116,14 +165,21 @@ def read_names(path: Path, kind: str, table: TableFile) -> Names:
     return names
 
 
+def _check_is_recorded(names: Names, path: Path, digest: str | None) -> None:
+    if digest and digest_of(map_of(names.names())) != digest:
+        raise ValueError(
+            f"{path} does not have the names that were saved with {CONFIG}: it is another run's, "
+            'or has changed. To use it anyway, delete the map\'s entry under "files" there'
+        )
+
+
 def saved_map_of(table: Path) -> Path | None:
-    """The names of the rows, if a save beside the table has them."""
+    """Return where the names of the rows would be, if the table is part of a save."""
     for record in read_manifest(table.parent).records:
         dataset, model = str(record.get("dataset")), str(record.get("model_name"))
         for kind, name in zip(("entity", "relation", "inverse_relation"), (*MAPS, MAPS[1])):
-            path = table.with_name(map_name(dataset, name))
-            if table.name == table_name(dataset, model, kind) and path.exists():
-                return path
+            if table.name == table_name(dataset, model, kind):
+                return table.with_name(map_name(dataset, name))
     return None
 
 

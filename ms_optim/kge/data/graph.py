@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ms_optim.kge.data import download
+from ms_optim.kge.data.headers import role_of
 from ms_optim.kge.data.layouts import BUILT_IN, SPLITS, Layout, find_layout
 from ms_optim.kge.data.lines import LineError, Note
 from ms_optim.kge.data.triples import HEAD, RELATION, TAIL, TripleFile, read_triples
@@ -98,41 +99,46 @@ def _read(layout: Layout, note: Note) -> Graph:
     graph = Graph(train, valid, test, len(entities), len(relations), *names, importance)
     if layout.has_free_columns:
         _refuse_unknown_headers(graph, list(files.values()))
-        _report_swapped_columns(graph, files["train"], note)
+        _refuse_swapped_columns(graph, files["train"])
     _report_untrained(graph, note)
     return graph
 
 
 def _refuse_unknown_headers(graph: Graph, files: list[TripleFile]) -> None:
-    """A header in words that the reader does not know would otherwise pass for a triple."""
-    files = [file for file in files if len(file.triples)]
-    rest = np.concatenate([file.triples[1:] for file in files])
-    if len(rest) < _TRIPLES_PER_RELATION_TO_SPOT_A_HEADER * graph.relation_count:
+    """Refuse a header in words that the reader does not know, which would pass for a triple."""
+    assert graph.relation_names is not None
+    suspects = [file for file in files if len(file.triples) and not file.has_header]
+    triples = graph.all_triples()
+    if len(triples) - len(files) < _TRIPLES_PER_RELATION_TO_SPOT_A_HEADER * graph.relation_count:
         return
-    for file in files:
-        head, relation, tail = file.triples[0]
-        if relation in rest[:, RELATION] or np.isin(rest[:, [HEAD, TAIL]], [head, tail]).any():
+    for file in suspects:
+        head, relation, tail = first = file.triples[0]
+        rest = triples[(triples != first).any(axis=1)]  # Joined files repeat their header.
+        if relation in rest[:, RELATION]:
             continue
-        raise LineError(
-            file.path,
-            file.first_line,
-            "this looks like a header, since no other triple uses any of its names. Delete it or "
-            "change it to head, relation, tail; if it is a triple, move it down a line",
-        )
+        has_known_end = np.isin(rest[:, [HEAD, TAIL]], [head, tail]).any()
+        if not has_known_end or head == tail or role_of(graph.relation_names[relation]):
+            raise LineError(
+                file.path,
+                file.first_line,
+                "this looks like a header, since no other triple has its relation. Change it to "
+                "head, relation, tail; if it is a triple, put that header above it",
+            )
 
 
-def _report_swapped_columns(graph: Graph, train: TripleFile, note: Note) -> None:
-    """The first releases of FB15k and WN18 have the relation last."""
+def _refuse_swapped_columns(graph: Graph, train: TripleFile) -> None:
+    """Refuse relations that are read as tails. The first FB15k and WN18 have them last."""
     assert graph.entity_names is not None and graph.relation_names is not None
     heads, tails = (np.unique(graph.train[:, column]) for column in (HEAD, TAIL))
-    if len(tails) >= graph.relation_count or np.isin(tails, heads).any():
+    if train.has_header or len(tails) >= graph.relation_count or np.isin(tails, heads).any():
         return
     also_heads = {graph.entity_names[head] for head in heads}.intersection(graph.relation_names)
     if 2 * len(also_heads) > graph.relation_count:
-        note(
-            f"{train.path}, line {train.first_line}: most relations are also heads, and no tail "
-            "is. If the two columns are the other way round, say so in --format: raw_udd_htr "
-            "reads head, tail, relation"
+        raise LineError(
+            train.path,
+            train.first_line,
+            "most relations are also heads, and no tail is, so those two columns seem swapped. "
+            "Give their order in a header such as head, tail, relation, or in --format raw_udd_htr",
         )
 
 

@@ -24,6 +24,7 @@ _TITLES = {
     for kind in ("", "entity", "node")
     for aspect in ("", "id", "name", "type", "label", "index")
 }
+_EITHER_END = re.compile(r"(entity|entities|ent|node|concept)(id|name|[ab12])?")
 _WEIGHT_TITLES = ("w", "weight", "weights", "edgeweight", "importance", "edgeimportance")
 _PUNCTUATION = re.compile(r"[\W_]+")
 _MAP_HEADER = re.compile(r"(\W*(id|index|name|label|entity|entities|relations?)_?)+\W*", re.I)
@@ -34,7 +35,18 @@ def is_map_header(line: str) -> bool:
 
 
 def is_triple_header(fields: list[str]) -> bool:
-    return len({title[0] for title in map(title_of, fields) if title}) == len(_WORDS)
+    return set(map(role_of, fields)) >= _WORDS.keys()
+
+
+def is_vague_header(fields: list[str]) -> bool:
+    """Tell whether all are titles, of which some fit either end: `entity relation entity`."""
+    roles = list(filter(None, map(role_of, fields)))
+    ends = [x for x in fields if not title_of(x) and _EITHER_END.fullmatch(_folded(x))]
+    return roles.count("relation") == 1 and bool(ends) and len(roles) + len(ends) == len(fields)
+
+
+def is_id_title(field: str) -> bool:
+    return _folded(field).endswith(("id", "index"))
 
 
 def triple_columns(header: list[str]) -> list[int]:
@@ -61,13 +73,23 @@ def weight_column(header: list[str], taken: list[int]) -> int:
     """The only other column, or else the one whose title says so."""
     others = [column for column in range(len(header)) if column not in taken]
     if len(others) > 1:
-        others = [x for x in others if _PUNCTUATION.sub("", header[x].lower()) in _WEIGHT_TITLES]
+        others = [x for x in others if _folded(header[x]) in _WEIGHT_TITLES]
     if len(others) != 1:
         raise ValueError("--has_edge_importance needs one column that is titled 'weight'")
     return others[0]
 
 
+def role_of(field: str) -> str | None:
+    """Return "head", "relation" or "tail", if the field is a title of that column."""
+    title = title_of(field)
+    return title[0] if title else None
+
+
 @functools.lru_cache(maxsize=4096)
 def title_of(field: str) -> tuple[str, frozenset[str]] | None:
     """The role that it names, and the reasons to doubt that."""
-    return _TITLES.get(_PUNCTUATION.sub("", field.lower()))
+    return _TITLES.get(_folded(field))
+
+
+def _folded(field: str) -> str:
+    return _PUNCTUATION.sub("", field.lower())

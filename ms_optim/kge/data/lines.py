@@ -33,6 +33,7 @@ class TextFile:
     def __init__(self, path: Path, note: Note) -> None:
         self.path, self._note = path, note
         self.lines = self._read()  # Without the blank ones.
+        self.has_header = False  # Whoever reads the rows sets it.
         self._named: dict[str, list[int]] = defaultdict(list)
         self._counts: Counter[str] = Counter()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from ms_optim.kge.data.headers import is_map_header, title_of
 from ms_optim.kge.data.lines import Note, TextFile, excerpt
 from ms_optim.kge.data.numbering import Ids, Numbering, whole_number
-from ms_optim.kge.data.rows import Splitter, is_comment, is_empty_row, tidy_lines
+from ms_optim.kge.data.rows import Splitter, is_comment, is_empty_row
 
 
 def read_list(path: Path, numbering: Numbering, note: Note) -> np.ndarray:
@@ -17,7 +18,7 @@ def read_list(path: Path, numbering: Numbering, note: Note) -> np.ndarray:
     ids: list[int] = []
     split = Splitter("\t").split
     with TextFile(path, note) as file:
-        for number, line in tidy_lines(file):
+        for number, line in file.lines:
             fields = [field for field in split(line) if field]
             try:
                 ids.append(_id_on(line, fields, numbering))
@@ -37,10 +38,10 @@ def read_list(path: Path, numbering: Numbering, note: Note) -> np.ndarray:
 
 def _id_on(line: str, fields: list[str], numbering: Numbering) -> int:
     if len(fields) == 1:
-        try:
-            return numbering.id_of(line.strip())
-        except ValueError:
-            return numbering.id_of(fields[0])
+        for spelling in (line, line.strip()):
+            with contextlib.suppress(ValueError):
+                return numbering.id_of(spelling)
+        return numbering.id_of(fields[0])
     raise ValueError(f"expected one {numbering.kind} on a line, found {excerpt(line)}")
 
 

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ms_optim.kge.data.headers import is_map_header
+from ms_optim.kge.data.headers import is_id_title, is_map_header
 from ms_optim.kge.data.lines import Note, TextFile, excerpt
-from ms_optim.kge.data.rows import Row, is_comment, is_empty_row, read_rows, tidy_lines
+from ms_optim.kge.data.rows import (
+    Row,
+    is_comment,
+    is_empty_row,
+    one_spelling,
+    read_rows,
+    tidy_lines,
+)
 
 _WHOLE_NUMBER = re.compile(r"0*(\d{1,18})(?:\.0*)?", re.ASCII)
 
@@ -29,9 +37,23 @@ class Names:
     def id_of(self, field: str) -> int:
         if self.listed_in is None:
             return self._ids.setdefault(field, len(self._ids))
-        if field not in self._ids:
+        found = self.find(field)
+        if found is None:
             raise ValueError(f"{self.kind} {excerpt(field)} is not in {self.listed_in}")
-        return self._ids[field]
+        return found
+
+    def find(self, name: str) -> int | None:
+        """Return the id of that very name, or else of the only one that looks the same."""
+        if name in self._ids:
+            return self._ids[name]
+        return self._by_look.get(one_spelling(name))
+
+    @functools.cached_property
+    def _by_look(self) -> dict[str, int | None]:
+        ids: dict[str, int | None] = {}
+        for look, index in zip(map(one_spelling, self._ids), self._ids.values()):
+            ids[look] = None if look in ids else index
+        return ids
 
 
 class Ids:
@@ -67,10 +89,32 @@ def whole_number(field: str) -> int | None:
 
 
 def read_dictionary(path: Path, kind: str, delimiter: str | None, note: Note) -> Names:
-    """Lines of an id and a name."""
+    """Read lines of an id and a name, in either order."""
     with TextFile(path, note) as file:
-        rows = _below_header(file, read_rows(file, 2, delimiter))
+        rows, titles = list(read_rows(file, 2, delimiter)), []
+        while rows and is_map_header(" ".join(rows[0][1])):
+            number, titles = rows.pop(0)
+            file.remark(number, f"read as a header: {', '.join(titles)}")
+        if _has_ids_last(file, rows, titles):
+            turned = ((number, fields[::-1]) for number, fields in rows)
+            return Names(kind, path, names_by_id(file, turned, "a name and then an id"))
         return Names(kind, path, names_by_id(file, rows, "an id and then a name"))
+
+
+def _has_ids_last(file: TextFile, rows: Sequence[Row], titles: list[str]) -> bool:
+    """Tell which column has the ids. Names may be numbers too, as WordNet's are."""
+    in_order = list(range(len(rows)))
+    first, last = ([whole_number(fields[column]) for _, fields in rows] for column in (0, 1))
+    in_first, in_last = (len(set(in_order).intersection(column)) for column in (first, last))
+    if not in_first == in_last == len(rows):
+        return in_last > in_first
+    if len(set(map(is_id_title, titles))) == 2:
+        return is_id_title(titles[1])
+    if last == in_order != first:
+        raise file.error(
+            rows[0][0], "either column could be the ids; add a header such as name, id"
+        )
+    return False
 
 
 def names_by_id(file: TextFile, rows: Iterable[Row], layout: str) -> list[str]:
@@ -131,16 +175,6 @@ def stated_count(file: TextFile) -> tuple[int, int]:
     if count is None:
         raise file.error(number, f"expected the number of lines that follow, found {excerpt(line)}")
     return number, count
-
-
-def _below_header(file: TextFile, rows: Iterable[Row]) -> Iterator[Row]:
-    at_top = True
-    for number, fields in rows:
-        at_top = at_top and is_map_header(" ".join(fields))
-        if at_top:
-            file.remark(number, f"read as a header: {', '.join(fields)}")
-        else:
-            yield number, fields
 
 
 def _uncommented(file: TextFile) -> Iterator[tuple[int, str]]:

@@ -8,7 +8,13 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from ms_optim.kge.data.headers import is_triple_header, title_of, triple_columns, weight_column
+from ms_optim.kge.data.headers import (
+    is_triple_header,
+    is_vague_header,
+    role_of,
+    triple_columns,
+    weight_column,
+)
 from ms_optim.kge.data.lines import LONGEST_LINE, Line, TextFile, excerpt
 
 Row = tuple[int, list[str]]
@@ -57,12 +63,13 @@ class Splitter:
         return fields
 
 
-def joined(fields: list[str]) -> str:
-    """Return a tab-separated line that `Splitter` reads back. `csv` would quote `12"` too."""
-    return "\t".join(
-        '"' + field.replace('"', '""') + '"' if "\t" in field or field.startswith('"') else field
-        for field in fields
-    )
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def as_field(name: str) -> str:
+    """Spell a name for a tab-separated line that `Splitter` reads. `csv` would quote `12"` too."""
+    return quoted(name) if "\t" in name or name.startswith('"') else name
 
 
 def is_comment(line: str) -> bool:
@@ -74,16 +81,24 @@ def is_empty_row(line: str) -> bool:
     return not line.strip(' \t,;|"')
 
 
+def one_spelling(text: str) -> str:
+    """Spell alike the names that look the same."""
+    text = text.replace("\u00a0", " ")
+    if unicodedata.is_normalized("NFC", text):
+        return text
+    if _PILE_OF_MARKS.search(text):  # Sorting them would take quadratic time.
+        raise ValueError("a thousand accents or symbols in a row are no name")
+    return unicodedata.normalize("NFC", text)
+
+
 def tidy_lines(file: TextFile) -> Iterator[Line]:
     """Yield the lines, with one spelling for names that look the same."""
     for number, line in file.lines:
-        if not line.isascii():
-            line = line.replace("\u00a0", " ")
-            if not unicodedata.is_normalized("NFC", line):
-                if _PILE_OF_MARKS.search(line):  # Sorting them would take quadratic time.
-                    raise file.error(number, "a thousand accents or symbols in a row are no name")
-                line = unicodedata.normalize("NFC", line)
-        yield number, line
+        try:
+            tidy = line if line.isascii() else one_spelling(line)
+        except ValueError as error:
+            raise file.error(number, str(error)) from None
+        yield number, tidy
 
 
 def read_rows(
@@ -98,23 +113,31 @@ def read_rows(
     if (first := next(lines, None)) is None:
         return
     layout = _Layout(file, first, width, delimiter, order)
+    file.has_header = layout.titles is not None
     for number, line in itertools.chain([first], lines):
         row = layout.row(number, line)
         if row == layout.titles:
             file.remark(number, f"read as a header: {', '.join(row)}")
-        # `e1 r e2` is a likelier triple than a header.
-        elif (
-            order
-            and len(row[1]) > 1
-            and title_of(row[1])
-            and is_triple_header(row)
-            and '"' not in line
-        ):
-            raise file.error(
-                number, "this looks like another header; if it is a triple, put a name in quotes"
-            )
-        else:
-            yield number, row
+            continue
+        is_suspect = number == first[0] or role_of(row[1])
+        if order and is_suspect and '"' not in line:
+            _refuse_header(file, number, row[:3])
+        yield number, row
+
+
+def _refuse_header(file: TextFile, number: int, row: list[str]) -> None:
+    if not any(len(field) > 1 and role_of(field) == "relation" for field in row):
+        return  # `e1 r e2` is a likelier triple than a header.
+    if is_triple_header(row):
+        raise file.error(
+            number, "this looks like another header; if it is a triple, put a name in quotes"
+        )
+    if is_vague_header(row):
+        raise file.error(
+            number,
+            "this looks like a header, but does not say which column is the head. Title them "
+            "head, relation and tail; if it is a triple, put a name in quotes",
+        )
 
 
 def _without_comments(file: TextFile, width: int) -> Iterator[Line]:

@@ -28,6 +28,7 @@ class TripleFile:
     triples: np.ndarray  # (n, 3): head, relation, tail.
     first_line: int
     importance: np.ndarray | None
+    has_header: bool
 
 
 def read_triples(
@@ -44,7 +45,8 @@ def read_triples(
             except ValueError as error:
                 raise file.error(number, str(error)) from None
     importance = np.array(weights, np.float32) if weights else None
-    return TripleFile(path, np.array(ids, np.int64).reshape(-1, 3), first_line, importance)
+    triples = np.array(ids, np.int64).reshape(-1, 3)
+    return TripleFile(path, triples, first_line, importance, file.has_header)
 
 
 def _weight(field: str) -> float:

@@ -35,6 +35,7 @@ class ModelSpec:
     double_ent: bool = False
     double_rel: bool = False
     reciprocal: bool = False  # Heads are found as the tails of a second, inverse relation.
+    gamma_fault: str | None = None  # Why `gamma` may not be the training's, for saved tables.
 
     def __post_init__(self) -> None:
         if self.name == "RotatE":
@@ -44,6 +45,10 @@ class ModelSpec:
             raise ValueError(f"{self.name} needs rows of one width: give -de with -dr, or neither")
         if self.name in ("ComplEx", "SimplE") and self.entity_width % 2:
             raise ValueError(f"{self.name} needs an even --hidden_dim, got {self.hidden_dim}")
+
+    def require_gamma(self, fact: str) -> None:
+        if self.gamma_fault:
+            raise ValueError(f"{fact}, {self.gamma_fault}")
 
     @property
     def entity_width(self) -> int:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from ms_optim.kge.data.numbering import Names
 from ms_optim.kge.models.scores import ModelSpec
 from ms_optim.kge.ranking.queries import Ids, PairQuery, TripleQuery
 from ms_optim.kge.ranking.search import Found
@@ -153,8 +153,8 @@ class _Kind:
         self.title, self.table, self.names = title, table, names
 
     @functools.cached_property
-    def _by_name(self) -> dict[str, int]:
-        return {name: index for index, name in enumerate(self.names or ())}
+    def _by_name(self) -> Names:
+        return Names(self.title, names=self.names or ())
 
     def ids(self, items: list[Item]) -> np.ndarray:
         if not items:
@@ -163,9 +163,8 @@ class _Kind:
 
     def _id_of(self, item: Item) -> int:
         if isinstance(item, str):
-            for name in (item, unicodedata.normalize("NFC", item)):
-                if name in self._by_name:
-                    return self._by_name[name]
+            if (found := self._by_name.find(item)) is not None:
+                return found
             cause = "" if self.names else ": these tables have ids only"
             raise ValueError(f"there is no {self.title} {item!r}{cause}")
         if isinstance(item, bool) or not isinstance(item, (int, np.integer)):

@@ -84,6 +84,8 @@ class TripleQuery:
         checks.integer(at_least=1)("k", self.k)
         _check_choice("exec_mode", self.exec_mode, TRIPLE_MODES)
         _check_choice("score_func", self.score_func, SCORE_FUNCTIONS)
+        if self.score_func == "logsigmoid" and self.model.name.startswith("Trans"):
+            self.model.require_gamma("--score_func logsigmoid depends on --gamma")
 
     @property
     def asks_for_heads(self) -> bool:

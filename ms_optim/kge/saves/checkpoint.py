@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import itertools
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -32,6 +35,7 @@ class Position:
 
     place: SamplerState = field(default_factory=SamplerState)
     private_updates: dict[str, int] = field(default_factory=dict)
+    has_met: bool = True  # False if it was halted, maybe before its step's validation.
 
 
 @dataclass
@@ -39,6 +43,7 @@ class Validations:
     best_step: int | None = None
     best_mrr: float = 0.0
     since_best: int = 0
+    last_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
-        return self.positions[0].place.step
+        return step_of(self.positions)
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Map the arrays, once they are known to be the ones that were written."""
@@ -64,8 +69,29 @@ class Checkpoint:
             return {Path(name).stem: np.load(self.folder / name, "r") for name in self.digests}
 
 
-def folder_name(dataset: str, model: str) -> str:
-    return f"{Path(dataset).name}_{model}_checkpoint"
+def step_of(positions: list[Position]) -> int:
+    """Return the step of the worker that is furthest. They differ only in a halted run."""
+    return max(each.place.step for each in positions)
+
+
+def folder_name(dataset: str, model: str, number: int = 1) -> str:
+    return f"{Path(dataset).name}_{model}{f'_{number}' if number > 1 else ''}_checkpoint"
+
+
+def folders_in(run: Path, dataset: str, model: str) -> list[Path]:
+    """List the folders that `folder_name` could have named."""
+    name = re.compile(re.escape(f"{Path(dataset).name}_{model}") + r"(_\d+)?_checkpoint")
+    return [path for path in run.glob("*_checkpoint") if name.fullmatch(path.name)]
+
+
+def free_folder(run: Path, dataset: str, model: str) -> Path:
+    """Return the first folder in which a checkpoint would destroy nothing."""
+    numbers = itertools.count(1)
+    while True:
+        folder = run / folder_name(dataset, model, next(numbers))
+        with contextlib.suppress(ValueError):
+            check_free(folder)
+            return folder
 
 
 def read(folder: Path) -> Checkpoint | None:
@@ -125,13 +151,15 @@ def _read(folder: Path) -> Checkpoint | None:
         if found.pop("sha256") != _digest(found):
             raise ValueError("it has changed since it was written")
         positions = [
-            Position(SamplerState(**each["place"]), each["private_updates"])
+            Position(
+                SamplerState(**each["place"]), each["private_updates"], each.get("has_met", True)
+            )
             for each in found["positions"]
         ]
         run, validations = Run(**found["run"]), Validations(**found["validations"])
         digests = {Path(name).name: digest for name, digest in found["files"].items()}
         return Checkpoint(folder, run, positions, validations, found["is_final"], digests)
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged, or is not a checkpoint's: {error}") from error
 
 

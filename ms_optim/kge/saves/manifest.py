@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from ms_optim.support.transaction import Content, digest_of, digest_of_file
 Record = dict[str, object]  # One run's flags, and the digest of its numbering.
 
 CONFIG = "config.json"
+# The names that DGL-KE's releases record flags under, unlike its later source.
+_OLDER_KEYS = {"model": "model_name", "emb_size": "hidden_dim"}
 MAPS = ("entities.tsv", "relations.tsv")
 
 
@@ -74,7 +77,8 @@ def read_manifest(folder: Path) -> Manifest:
     if not isinstance(config, dict):
         raise ValueError(f"{path} must hold a JSON object, got {type(config).__name__}")
     if not _is_our_record(config):
-        return Manifest([config])
+        renamed = {new: config[old] for old, new in _OLDER_KEYS.items() if old in config}
+        return Manifest([renamed | config])
     digests, others = config.pop("files", _files_of(config)), config.pop("other_models", [])
     if not isinstance(digests, dict):
         raise ValueError(f"{path}: files must be a JSON object")
@@ -122,7 +126,7 @@ def _version(path: Path) -> tuple[int, int]:
 def _mapped(path: Path) -> np.ndarray:
     try:
         table = np.lib.format.open_memmap(path, mode="c")
-    except (ValueError, EOFError) as error:
+    except (ValueError, EOFError, RecursionError, MemoryError, TokenError) as error:
         raise ValueError(f"{path} is damaged, or is no .npy file: {error}") from error
     if table.dtype.kind not in "fiu":
         raise ValueError(f"{path} must hold real numbers, got {table.dtype}")

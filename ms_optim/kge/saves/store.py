@@ -13,7 +13,6 @@ import numpy as np
 
 from ms_optim.kge.console import note
 from ms_optim.kge.data.graph import Graph
-from ms_optim.kge.data.rows import joined
 from ms_optim.kge.saves.manifest import (
     CONFIG,
     MAPS,
@@ -24,6 +23,7 @@ from ms_optim.kge.saves.manifest import (
     read_manifest,
     table_name,
 )
+from ms_optim.kge.saves.maps import map_of
 from ms_optim.support.transaction import Content, drafts_in, exclusive, write_together
 
 
@@ -37,7 +37,7 @@ class OccupiedError(ValueError):
 def name_maps(graph: Graph) -> dict[str, bytes]:
     """Lines of an id and a name, by file name; none if the graph has only ids."""
     return {
-        file: "".join(f"{joined([str(i), name])}\n" for i, name in enumerate(names)).encode()
+        file: map_of(names)
         for file, names in zip(MAPS, (graph.entity_names, graph.relation_names))
         if names is not None
     }

@@ -9,7 +9,7 @@ from statistics import fmean
 import numpy as np
 from tqdm import tqdm
 
-from ms_optim.kge.console import say
+from ms_optim.kge.console import outliving_its_reader, say
 from ms_optim.kge.ranking.ranks import summarize
 from ms_optim.kge.training.jobs import Intervals, Ranked, Ranking, Stepped
 
@@ -23,7 +23,8 @@ class _LogFile:
 
     def write(self, text: str) -> None:
         if text.strip():
-            print(text.strip(), file=sys.stderr, flush=True)
+            with outliving_its_reader(sys.stderr):
+                print(text.strip(), file=sys.stderr, flush=True)
 
 
 def _bar(title: str, total: int, unit: str, leave: bool, done: int = 0) -> tqdm:
@@ -36,11 +37,11 @@ def _bar(title: str, total: int, unit: str, leave: bool, done: int = 0) -> tqdm:
 class TrainingDisplay:
     """The bar follows the slowest worker. A log line has the mean of the losses since the last."""
 
-    def __init__(self, workers: int, intervals: Intervals, start: int) -> None:
-        self.intervals, self.steps = intervals, [start] * workers
+    def __init__(self, intervals: Intervals, starts: list[int]) -> None:
+        self.intervals, self.steps = intervals, starts
         self.losses: dict[int, list[float]] = defaultdict(list)
         self.bar: tqdm | None = None
-        self.logged = start // intervals.log_interval
+        self.logged = min(starts) // intervals.log_interval
 
     def show(self, worker: int, event: Stepped) -> None:
         total, interval = self.intervals.max_step, self.intervals.log_interval

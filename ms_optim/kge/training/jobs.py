@@ -11,13 +11,13 @@ import mindspore as ms
 import numpy as np
 
 from ms_optim import sparse
-from ms_optim.kge.data.sampling import batches
+from ms_optim.kge.data.sampling import Batch, batches
 from ms_optim.kge.models.scores import ModelSpec
 from ms_optim.kge.ranking.queries import PairQuery, TripleQuery
 from ms_optim.kge.ranking.ranks import Questions, Ranker
 from ms_optim.kge.saves.checkpoint import Position
 from ms_optim.kge.saves.manifest import TableFile
-from ms_optim.kge.training.team import Link
+from ms_optim.kge.training.team import HaltError, Link
 from ms_optim.kge.training.trainer import Recipe, Share, Trainer
 
 _SECONDS_BETWEEN_REPORTS = 0.2
@@ -36,6 +36,13 @@ class Paused:
 
     position: Position
     is_final: bool
+
+
+@dataclass(frozen=True)
+class Halted:
+    """The worker ends early, and all of its updates are in the shared tables."""
+
+    position: Position
 
 
 @dataclass(frozen=True)
@@ -110,53 +117,91 @@ class TrainingJob:
     valid: Questions | None
     test: Questions | None
     start: Position = field(default_factory=Position)
+    first_meeting: int = 1  # The first step after which the workers may wait for each other.
 
     def run(self, shared: dict[str, sparse.HostTable], link: Link) -> None:
         self.runtime.start()
         self.train(shared, link)
 
     def train(self, tables: dict[str, sparse.HostTable], link: Link) -> None:
-        runtime, recipe, intervals = self.runtime, self.recipe, self.intervals
-        placement = runtime.gpu is not None, runtime.keeps_tables_on_gpu
-        trainer = Trainer(recipe, tables, self.share, *placement, self.start.private_updates)
+        worker = _Worker(self, tables, link)
+        try:
+            worker.train()
+        except HaltError:
+            link.report(Halted(worker.published(has_met=False)))
+            return
+        if self.test is not None:
+            _rank(worker.ranker, self.test, "Test", link)
+
+
+class _Worker:
+    """Takes a job's steps, and meets the other workers between them."""
+
+    def __init__(self, job: TrainingJob, tables: dict[str, sparse.HostTable], link: Link) -> None:
+        self._job, self._entities, self._link = job, tables["entity"], link
+        placement = job.runtime.gpu is not None, job.runtime.keeps_tables_on_gpu
+        updates = job.start.private_updates
+        self._trainer = Trainer(job.recipe, tables, job.share, *placement, updates)
         weights = [table.weights for table in tables.values()]
-        ranker = Ranker(recipe.model.build(), weights, self.eval_batch_size)
-        share, place, generator = self.share, self.start.place, np.random.default_rng(self.seed)
+        self.ranker = Ranker(job.recipe.model.build(), weights, job.eval_batch_size)
+        self._place, self._reported = job.start.place, -math.inf
+
+    def train(self) -> None:
+        job, place, link = self._job, self._place, self._link
+        entities, generator = self._trainer.entity_count, np.random.default_rng(job.seed)
         stream = batches(
-            share.triples, trainer.entity_count, recipe.batch, generator, share.importance, place
+            job.share.triples, entities, job.recipe.batch, generator, job.share.importance, place
         )
-        reported = -math.inf
+        is_resumed = place.step > 0
         # Workers take different times to start, and should train side by side.
-        is_over = link.barrier() or place.step >= intervals.max_step
+        is_over = link.barrier() or self._meet()
         while not is_over:
-            batch, step = next(stream), place.step
-            is_over = step == intervals.max_step
-            measured = step % intervals.log_interval == 0 or step % _STEPS_BETWEEN_LOSSES == 0
-            loss = trainer.loss(batch) if measured or is_over else None
-            if loss is not None and not math.isfinite(loss):
-                raise ValueError(f"the loss is {loss} at step {step}; lower --lr or --gamma")
-            trainer.step(batch)
-            if loss is not None or time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
-                link.report(Stepped(step, loss))
-                reported = time.monotonic()
-            if intervals.sync_interval and step % intervals.sync_interval == 0:
-                tables["entity"].flush()
-                link.barrier()
-            if self.valid is not None and (is_over or step % intervals.eval_interval == 0):
-                trainer.publish()
-                link.barrier()
-                _rank(ranker, self.valid, "Valid", link, step)
-                is_over = link.barrier() or is_over
-            interval = intervals.checkpoint_interval
-            if interval and (is_over or step % interval == 0):
-                trainer.publish()
-                link.report(Paused(Position(place, trainer.private_updates()), is_over))
-                link.barrier()
-        trainer.publish()
+            self._step(next(stream))
+            is_over = self._meet()
+        if job.intervals.checkpoint_interval or is_resumed:
+            self._pause(is_final=True)
+        self._trainer.publish()
         link.report(Trained())
         link.barrier()
-        if self.test is not None:
-            _rank(ranker, self.test, "Test", link)
+
+    def published(self, has_met: bool = True) -> Position:
+        """Put all updates into the shared tables, and return where the worker is."""
+        self._trainer.publish()
+        return Position(self._place, self._trainer.private_updates(), has_met)
+
+    def _step(self, batch: Batch) -> None:
+        step, intervals = self._place.step, self._job.intervals
+        measured = step % intervals.log_interval == 0 or step % _STEPS_BETWEEN_LOSSES == 0
+        loss = self._trainer.loss(batch) if measured or step == intervals.max_step else None
+        if loss is not None and not math.isfinite(loss):
+            raise ValueError(f"the loss is {loss} at step {step}; lower --lr or --gamma")
+        self._trainer.step(batch)
+        if loss is not None or time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS:
+            self._link.report(Stepped(step, loss))
+            self._reported = time.monotonic()
+
+    def _meet(self) -> bool:
+        """Do what the workers do together after this step. Return whether the training is over."""
+        job, intervals, link, step = self._job, self._job.intervals, self._link, self._place.step
+        is_over = step >= intervals.max_step
+        if step < job.first_meeting:
+            return is_over
+        if intervals.sync_interval and step % intervals.sync_interval == 0:
+            self._entities.flush()
+            link.barrier()
+        if job.valid is not None and (is_over or step % intervals.eval_interval == 0):
+            self._trainer.publish()
+            link.barrier()
+            _rank(self.ranker, job.valid, "Valid", link, step)
+            is_over = link.barrier() or is_over
+        interval = intervals.checkpoint_interval
+        if interval and step % interval == 0 and not is_over:
+            self._pause(is_final=False)
+        return is_over
+
+    def _pause(self, is_final: bool) -> None:
+        self._link.report(Paused(self.published(), is_final))
+        self._link.barrier()
 
 
 @dataclass(frozen=True)

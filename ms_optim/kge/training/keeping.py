@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -26,14 +27,24 @@ class Keeper:
         self._best: dict[str, np.ndarray] = {}
         self._run: Run | None = None
         self._resumed: Checkpoint | None = None
+        self._checkpoint_folder: Path | None = None
         self.saved_in: Path | None = None
 
-    def use_checkpoints(self, run: Run, resumed: Checkpoint | None) -> None:
-        assert self._save is not None
+    @property
+    def saves(self) -> bool:
+        return self._save is not None
+
+    def use_checkpoints(self, run: Run, resumed: Checkpoint | None, are_regular: bool) -> None:
+        """Prepare for checkpoints. Unless they `are_regular`, only a halt makes a new run's."""
+        save = self._save
+        assert save is not None
         self._run, self._resumed = run, resumed
+        self._checkpoint_folder = resumed.folder if resumed else None
         if resumed is None:
-            if self._save.folder:
-                checkpoint.check_free(self._checkpoint_folder())
+            if save.folder and are_regular:
+                checkpoint.check_free(
+                    save.folder / checkpoint.folder_name(save.dataset, save.model)
+                )
         elif resumed.run.data_digest != run.data_digest:
             raise ValueError(
                 f"cannot resume from {resumed.folder}: its run had other triples, weights or ids; "
@@ -63,6 +74,9 @@ class Keeper:
     def validated(self, tables: _Tables, step: int, mrr: float) -> None:
         """Record a validation. Of equal tables the later are kept, but count as no progress."""
         seen = self._validations
+        if step == seen.last_step:  # The run was halted just after it, and has repeated it.
+            return
+        seen.last_step = step
         seen.since_best = 0 if mrr > seen.best_mrr else seen.since_best + 1
         if self.should_stop():
             say(f"Stopping at step {step}: no better MRR in {self._patience} validations")
@@ -78,20 +92,11 @@ class Keeper:
         return self._patience is not None and self._validations.since_best >= self._patience
 
     def paused(self, tables: _Tables, positions: list[Position], is_final: bool) -> None:
-        assert self._run is not None
-        step = positions[0].place.step
-        _check_finite({name: table.weights for name, table in tables.items()}, f"at step {step}")
-        arrays = {f"{_BEST}.{name}": weights for name, weights in self._best.items()}
-        for name, table in tables.items():
-            parts = {"weights": table.weights, **table.state, "step": np.array(table.step)}
-            arrays |= {f"{name}.{part}": array for part, array in parts.items()}
-        try:
-            folder = self._checkpoint_folder()
-            checkpoint.write(folder, self._run, positions, self._validations, is_final, arrays)
-        except (OSError, ValueError) as error:  # Ending the run would lose more than a checkpoint.
-            note(f"could not write the checkpoint of step {step}, and the run goes on: {error}")
-        else:
-            say(f"Checkpoint of step {step} in {folder.parent}")
+        self._write_checkpoint(tables, positions, is_final, ", and the run goes on")
+
+    def halted(self, tables: _Tables, positions: list[Position]) -> None:
+        if folder := self._write_checkpoint(tables, positions, False, ""):
+            say(f"To go on: ms-optim kge train --resume {shlex.quote(str(folder))}")
 
     def finish(self, weights: Mapping[str, np.ndarray]) -> None:
         """Put the best tables in place, and save them."""
@@ -105,11 +110,27 @@ class Keeper:
             self.saved_in = self._save.write(weights)
             say(f"Saved in {self.saved_in}")
 
-    def _checkpoint_folder(self) -> Path:
-        assert self._save is not None
-        return self._save.own_folder() / checkpoint.folder_name(
-            self._save.dataset, self._save.model
-        )
+    def _write_checkpoint(
+        self, tables: _Tables, positions: list[Position], is_final: bool, sequel: str
+    ) -> Path | None:
+        """Return its folder, or None after a note of the failure, which `sequel` continues."""
+        save, step = self._save, checkpoint.step_of(positions)
+        assert save is not None and self._run is not None
+        _check_finite({name: table.weights for name, table in tables.items()}, f"at step {step}")
+        arrays = {f"{_BEST}.{name}": weights for name, weights in self._best.items()}
+        for name, table in tables.items():
+            parts = {"weights": table.weights, **table.state, "step": np.array(table.step)}
+            arrays |= {f"{name}.{part}": array for part, array in parts.items()}
+        try:
+            folder = self._checkpoint_folder = self._checkpoint_folder or checkpoint.free_folder(
+                save.own_folder(), save.dataset, save.model
+            )
+            checkpoint.write(folder, self._run, positions, self._validations, is_final, arrays)
+        except (OSError, ValueError) as error:  # Ending the run would lose more than a checkpoint.
+            note(f"could not write the checkpoint of step {step}{sequel}: {error}")
+            return None
+        say(f"Checkpoint of step {step} in {folder.parent}")
+        return folder
 
 
 def _check_finite(tables: Mapping[str, np.ndarray], when: str) -> None:

@@ -16,8 +16,10 @@ from ms_optim.kge.ranking.search import Found
 from ms_optim.kge.saves.checkpoint import Position
 from ms_optim.kge.saves.manifest import TableFile
 from ms_optim.kge.training.display import Figures, RankingDisplay, TrainingDisplay
+from ms_optim.kge.training.interrupts import Interrupts
 from ms_optim.kge.training.jobs import (
     EvaluationJob,
+    Halted,
     Intervals,
     Paused,
     QueryJob,
@@ -73,6 +75,7 @@ def train(
     )
     weights = {name: table.weights for name, table in tables.items()}
     starts = keeper.restore(tables, workers)
+    first_meeting = max(each.place.step + each.has_met for each in starts)
     jobs = [
         TrainingJob(
             runtime,
@@ -84,31 +87,45 @@ def train(
             valid[index] if valid else None,
             test[index] if test else None,
             starts[index],
+            first_meeting,
         )
         for index, runtime in enumerate(runtimes)
     ]
-    training = TrainingDisplay(workers, intervals, starts[0].place.step)
+    training = TrainingDisplay(intervals, [each.place.step for each in starts])
     ranking = RankingDisplay(workers, {"Valid": _count(valid), "Test": _count(test)})
     unfinished = set(range(workers))
     paused: dict[int, Position] = {}
+    halted: dict[int, Position] = {}
+    interrupts = Interrupts()
 
-    def listen(worker: int, event: Stepped | Paused | Trained | Ranking | Ranked) -> None:
+    def listen(worker: int, event: Stepped | Paused | Halted | Trained | Ranking | Ranked) -> bool:
         if isinstance(event, Stepped):
+            if keeper.saves:  # From the first step on there is something to lose.
+                interrupts.hold()
             training.show(worker, event)
         elif isinstance(event, Paused):
             paused[worker] = event.position
             if len(paused) == workers:
                 keeper.paused(tables, [paused.pop(k) for k in range(workers)], event.is_final)
+        elif isinstance(event, Halted):
+            halted[worker] = event.position
+            if len(halted) == workers and unfinished:
+                training.close()
+                keeper.halted(tables, [halted[k] for k in range(workers)])
         elif isinstance(event, Trained):
             unfinished.remove(worker)
             if not unfinished:
                 training.close()
                 keeper.finish(weights)  # Before the test, which can be long enough to be cut off.
+                interrupts.close()
         elif ranking.show(event) and isinstance(event, Ranked) and event.step is not None:
             keeper.validated(tables, event.step, ranking.figures[event.split]["MRR"])
+        return interrupts.is_pending
 
-    with contextlib.closing(training), contextlib.closing(ranking):
+    with contextlib.closing(interrupts), contextlib.closing(training), contextlib.closing(ranking):
         run_jobs(jobs, tables, listen, runtimes[0].environment(), keeper.should_stop)
+    if halted:  # The caller has a handler of its own, which returned.
+        raise InterruptedError("a signal ended the training early")
     return list(weights.values()), ranking.figures.get("Test", {})
 
 
@@ -195,10 +212,10 @@ def _questions(
             f"or a {split.upper()} file to --data_files TRAIN VALID TEST"
         )
     if evaluation.fraction < 1:
-        count = int(len(triples) * evaluation.fraction)
+        count = int(round(len(triples) * evaluation.fraction, 6))  # 100 * 0.29 is below 29.
         if not count:
             note(f"--eval_percent {evaluation.fraction} leaves no {split} triple, so one is ranked")
-        triples = triples[generator.integers(len(triples), size=max(1, count))]
+        triples = triples[generator.choice(len(triples), max(1, count), replace=False)]
     facts = graph.all_triples() if evaluation.filtered else None
     size, by_degree = evaluation.sample_sizes[split], evaluation.by_degree
     return [

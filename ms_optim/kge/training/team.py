@@ -22,10 +22,11 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Protocol, TypeVar
 
+from ms_optim.kge.training.interrupts import ENDING_SIGNALS
 from ms_optim.support.signals import signals_held
 from ms_optim.support.transaction import require_posix
 
-_AT_BARRIER, _FINISHED = "at the barrier", "finished"
+_AT_BARRIER, _FINISHED, _HALT = "at the barrier", "finished", "halt"
 
 _Shared = TypeVar("_Shared", contravariant=True)
 _Event = TypeVar("_Event")
@@ -35,19 +36,31 @@ class WorkerError(ChildProcessError):
     pass
 
 
+class HaltError(Exception):
+    """Tells a job to report what it must and to end. It comes once, and no barrier opens again."""
+
+
 class Link:
-    """A worker's line to the process that started it."""
+    """A worker's line to the process that started it. Either call may raise `HaltError`."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
 
     def report(self, event: object) -> None:
         self._pipe.send(event)
+        if self._pipe.poll():
+            self._receive()
 
     def barrier(self) -> bool:
         """Gives whether the workers are asked to stop."""
         self._pipe.send(_AT_BARRIER)
-        return bool(self._pipe.recv())
+        return bool(self._receive())
+
+    def _receive(self) -> object:
+        answer = self._pipe.recv()
+        if answer == _HALT:
+            raise HaltError
+        return answer
 
 
 class Job(Protocol[_Shared]):
@@ -66,7 +79,10 @@ def run_jobs(
     environment: Mapping[str, str],
     should_stop: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Run each job in a worker, none of which outlives the call. `listen` hears their reports."""
+    """Run each job in a worker, none of which outlives the call.
+
+    `listen` hears their reports, and halts them all by returning True.
+    """
     require_posix()
     context = multiprocessing.get_context("spawn")
     workers: list[BaseProcess] = []
@@ -97,9 +113,9 @@ def run_jobs(
 
 @contextlib.contextmanager
 def _children_deaf_to_interrupts() -> Iterator[None]:
-    """Block Ctrl-C, which reaches the whole process group, for children that start meanwhile."""
+    """Block Ctrl-C and the like, which reach a whole group, in children that start meanwhile."""
     resource_tracker.ensure_running()  # Starting it later would lift the mask.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
     try:
         yield
     finally:
@@ -150,7 +166,13 @@ def _serve(
     listen: Callable[[int, _Event], object],
     should_stop: Callable[[], bool],
 ) -> None:
-    running, waiting = dict(enumerate(pipes)), 0
+    running, waiting, is_halted = dict(enumerate(pipes)), 0, False
+
+    def tell_all(message: object) -> None:
+        for index, pipe in running.items():
+            with _watching(index, workers):
+                pipe.send(message)
+
     while running:
         ready = wait(list(running.values()))
         for index in [index for index, pipe in running.items() if pipe in ready]:
@@ -162,13 +184,12 @@ def _serve(
                 del running[index]
             elif event == _AT_BARRIER:
                 waiting += 1
-            else:
-                listen(index, event)
-        if running and waiting == len(running):
+            elif listen(index, event) and not is_halted:
+                is_halted = True
+                tell_all(_HALT)
+        if running and waiting == len(running) and not is_halted:
             waiting = 0
-            for index, pipe in running.items():
-                with _watching(index, workers):
-                    pipe.send(should_stop())
+            tell_all(should_stop())
 
 
 def _work(pipe: Connection, shared: object) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ms_optim.kge.saves import checkpoint
 from tests.kge_support import contents, figures, kge, parsed, write_learnable_graph
 from tests.support import ROOT
 
@@ -163,11 +164,21 @@ def kill_a_worker(command):
     os.kill(max(workers), signal.SIGKILL)
 
 
+def started(words):
+    # A shell that runs the tests in the background makes them ignore Ctrl-C, and nohup a hang-up.
+    start = "import signal, runpy; signal.signal(2, signal.default_int_handler); "
+    start += "signal.signal(1, signal.SIG_DFL); runpy.run_module('ms_optim', run_name='__main__')"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-c", start, "kge", *words.split()]
+    return subprocess.Popen(command, start_new_session=True, **pipes)
+
+
 FAULTS = [
     pytest.param(
         kill_a_worker, 1, r"worker \d \(process \d+\) was killed by signal 9", id="worker"
     ),
     pytest.param(lambda pid: os.killpg(pid, signal.SIGINT), 130, "interrupted\n$", id="ctrl-c"),
+    pytest.param(lambda pid: os.killpg(pid, signal.SIGTERM), -15, "", id="sigterm"),
     pytest.param(
         lambda pid: os.kill(pid, signal.SIGKILL), -9, "", id="parent", marks=pytest.mark.full
     ),
@@ -180,12 +191,7 @@ FAULTS = [
 def test_a_fault_leaves_nothing_behind_and_spares_the_earlier_save(fault, status, message, trained):
     before = contents("saved")
     flags = "--num_proc 2 --async_update --force_sync_interval 1 -log 5 --max_step 99999999"
-    # A shell that runs the tests in the background makes them ignore Ctrl-C.
-    start = "import signal, runpy; signal.signal(2, signal.default_int_handler); "
-    start += "runpy.run_module('ms_optim', run_name='__main__')"
-    words = [sys.executable, "-c", start, "kge", *f"{TRAIN} {flags} --save_emb saved".split()]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(words, start_new_session=True, **pipes) as command:
+    with started(f"{TRAIN} {flags} --save_emb saved") as command:
         try:
             assert any(line.startswith("Step") for line in command.stdout)
             maps = [Path(f"/proc/{pid}/maps").read_text() for pid in living_members(command.pid)]
@@ -203,7 +209,33 @@ def test_a_fault_leaves_nothing_behind_and_spares_the_earlier_save(fault, status
     assert "Traceback" not in errors
     # Shared memory that has no name cannot outlive its processes.
     assert not re.findall(r"/dev/shm/\S+$", "".join(maps), re.MULTILINE)
+    if status in (130, -15):
+        assert checkpoint.read(Path("saved/toy_DistMult_checkpoint")).step >= 5
+        shutil.rmtree("saved/toy_DistMult_checkpoint")
     assert contents("saved") == before
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("ending", "workers"),
+    [(signal.SIGTERM, 2), pytest.param(signal.SIGHUP, 1, marks=pytest.mark.full)],
+)
+def test_a_signal_leaves_a_checkpoint_though_nobody_reads_the_output(ending, workers):
+    words = f"{TRAIN} --num_proc {workers} --valid --eval_interval 150 --save_emb {ending.name}"
+    with started(f"{words} -log 1 --max_step 99999999") as command:
+        try:
+            assert any(line.startswith("Step 200/") for line in command.stdout)
+            command.stdout.close()
+            command.stderr.close()
+            command.send_signal(ending)
+            assert command.wait(60) == -ending
+        finally:
+            command.kill()
+    step = checkpoint.read(Path(ending.name, "toy_DistMult_checkpoint")).step
+    status, output, errors = kge(f"{words} --max_step {step + 200} --test --resume")
+    assert status == 0, errors
+    assert step >= 200 and f"Resuming at step {step} " in output
+    assert parsed(output)["MRR"] > 0.9
 
 
 @pytest.mark.slow

@@ -1,7 +1,9 @@
 """A run from its flags to its folder: the default save, the best tables, and resuming."""
 
+import itertools
 import json
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,8 +12,11 @@ import numpy as np
 import pytest
 
 import ms_optim.kge
+from ms_optim.kge import plans
+from ms_optim.kge.ranking.ranks import Ranker
 from ms_optim.kge.saves import checkpoint
 from ms_optim.kge.training import display, keeping
+from ms_optim.kge.training.trainer import Trainer
 from tests.kge_support import figures, kge, moments_of, write, write_learnable_graph
 from tests.support import DEVICE
 
@@ -157,6 +162,102 @@ def test_the_best_tables_and_the_patience_outlast_a_break(monkeypatch):
     assert "Stopping at step 4" in train(f"{flags} --resume")
     train("--max_step 2 --save_emb plain")
     assert tables(FIRST) == tables("plain")
+
+
+def signalled(flags, monkeypatch, owner, method, call=1):
+    """Ctrl-C comes twice, just before that call of the method."""
+    original, calls = getattr(owner, method), itertools.count(1)
+
+    def signalling(*arguments):
+        if next(calls) == call:
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+        return original(*arguments)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, method, signalling)
+            status, output, errors = kge(f"{TRAIN} -log 1 {flags}")
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert status == 130, errors
+    return output
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "call", "step"),
+    [
+        (Trainer, "step", 3, 3),
+        (Trainer, "step", 9, 9),
+        (Ranker, "ranks", 2, 4),
+        (keeping.Keeper, "validated", 2, 4),
+    ],
+    ids=["in a step", "in the last step", "in a validation", "after a validation"],
+)
+def test_ctrl_c_leaves_a_checkpoint_that_resumes_bit_for_bit(
+    owner, method, call, step, monkeypatch
+):
+    flags = "--max_step 9 --valid --eval_interval 2 --optimizer LazyAdam --rel_part"
+    output = signalled(flags, monkeypatch, owner, method, call)
+    assert f"To go on: ms-optim kge train --resume {CHECKPOINT}" in output
+    assert f"Resuming at step {step} " in train(f"{flags} --resume")
+    train(f"{flags} --save_emb unbroken --checkpoint_interval 100")
+    assert tables(FIRST) == tables("unbroken")
+    resumed, unbroken = map(checkpoint.read, (CHECKPOINT, Path("unbroken", CHECKPOINT.name)))
+    assert resumed.is_final
+    assert (resumed.validations, resumed.digests) == (unbroken.validations, unbroken.digests)
+
+
+def test_a_validation_that_ctrl_c_cut_off_counts_once(monkeypatch):
+    validations_give([0.5, 0.3, 0.3, 0.4], monkeypatch)
+    flags = "--max_step 9 --valid --eval_interval 1 --early_stop 2"
+    signalled(flags, monkeypatch, keeping.Keeper, "validated", 2)
+    assert "Stopping at step 3" in train(f"{flags} --resume")
+
+
+def test_ctrl_c_waits_for_the_final_save(monkeypatch):
+    assert f"Saved in {FIRST}" in signalled("--max_step 2", monkeypatch, keeping.Keeper, "finish")
+    assert not CHECKPOINT.exists()
+
+
+def test_ctrl_c_saves_nothing_if_told_not_to(monkeypatch):
+    signalled("--max_step 9 --no_save_emb", monkeypatch, Trainer, "step", 3)
+    assert not Path("ckpts").exists()
+
+
+def test_ctrl_c_spares_the_checkpoint_of_an_earlier_run(monkeypatch):
+    flags = "--max_step 9 --save_emb out"
+    signalled(flags, monkeypatch, Trainer, "step", 7)
+    signalled(f"{flags} --seed 1", monkeypatch, Trainer, "step", 3)
+    assert "Resuming at step 7" in train(f"{flags} --resume")
+    assert "Resuming at step 3" in train(f"{flags} --seed 1 --resume")
+
+
+@pytest.mark.parametrize("optimizer", ["RowAdagrad", "Adagrad"])
+def test_a_run_resumes_with_the_defaults_that_it_had(optimizer, monkeypatch):
+    words = f"{TRAIN.replace('--lr 0.1', '')} --optimizer {optimizer}"
+    with monkeypatch.context() as patch:
+        patch.setattr(plans, "defaults_of", lambda *names: (0.0001, {}))
+        assert kge(f"{words} --max_step 4 --save_emb unbroken")[0] == 0
+        assert kge(f"{words} --max_step 2 --checkpoint_interval 2")[0] == 0
+    status, _, errors = kge(f"{words} --max_step 4 --resume")
+    assert status == 0, errors
+    assert tables(FIRST) == tables("unbroken")
+
+
+@pytest.mark.parametrize(("fraction", "count"), [(0.99, 99), (0.29, 29)])
+def test_eval_percent_ranks_different_triples(fraction, count, monkeypatch):
+    asked, ranks = [], Ranker.ranks
+
+    def recording(ranker, questions, advance):
+        asked.extend(map(tuple, questions.triples))
+        return ranks(ranker, questions, advance)
+
+    monkeypatch.setattr(Ranker, "ranks", recording)
+    train(f"--max_step 0 --test --eval_percent {fraction}")
+    assert len(asked) == len(set(asked)) == count
 
 
 def test_weights_reach_the_loss_and_eval_needs_no_flag_for_them():

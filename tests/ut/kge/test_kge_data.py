@@ -109,7 +109,8 @@ def test_awkward_names_survive_and_their_maps_read_back(line, expected, tmp_path
         ({"entities.dict": "0\ta\n0\tb\n"}, "entities.dict, line 2: id 0 is already on line 1"),
         ({"entities.dict": "0\ta\n1\ta\n"}, "line 2: 'a' is already on line 1"),
         ({"entities.dict": "1\ta\n2\tb\n"}, "line 2: id 2 is out of range"),
-        ({"relations.dict": "knows\t0\n"}, "line 1: expected an id and then a name"),
+        ({"relations.dict": "knows\tr\n"}, "line 1: expected an id and then a name"),
+        ({"relations.dict": "knows\t0\nlikes\tr\n"}, "line 2: expected a name and then an id"),
     ],
 )
 def test_errors_name_file_line_and_cause(files, message, tmp_path):

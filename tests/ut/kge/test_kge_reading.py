@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from ms_optim.kge.data.graph import load_graph
+from ms_optim.kge.data.numbering import read_dictionary
 from ms_optim.kge.saves import store
 from tests.kge_support import load, named
 
@@ -37,14 +38,13 @@ def test_a_pipe_is_read_whole(encoding, tmp_path):
         ("a\tr\tb\n,\t;\t|\n", [ARB], "line 2: skipped as a comment or an empty row"),
         ("s,p,o\na,r,b\ns,p,o\n", [ARB], "line 1, line 3: read as a header: s, p, o"),
         ("a\tr\tb .\nb\tr\tc .\n", [ARB, BRC], "line 1, line 2: the closing dot is left out"),
-        ("a\tb\tr\nb\tc\tr\nc\ta\tr\n", None, "line 1: most relations are also heads"),
         ("a,r,b\n" + "# a,r,b\n" * 25, [ARB], "line 21 and 5 more: skipped"),
     ],
 )
-def test_a_dropped_or_doubtful_row_is_reported_with_its_line(text, expected, remark, tmp_path):
+def test_a_dropped_row_is_reported_with_its_line(text, expected, remark, tmp_path):
     notes = []
     graph = load(tmp_path, {"train.txt": text}, notes)
-    assert expected is None or named(graph) == expected
+    assert named(graph) == expected
     assert [note for note in notes if "train.txt, " in note and remark in note], notes
 
 
@@ -70,6 +70,13 @@ def test_a_plain_file_gets_no_note(text, expected, tmp_path):
     ("text", "message"),
     [
         ("a,r,b\nto,type,from\n", "line 2: this looks like another header"),
+        ("entity relation entity\na r b\n", "line 1: this looks like a header, but does not say"),
+        ("Node,Node,Edge type\na,b,r\n", "line 1: this looks like a header, but does not say"),
+        ("a r b\nentity predicate object\n", "line 2: this looks like a header, but does not"),
+        ("a\tb\tr\nb\tc\tr\nc\ta\tr\n", "line 1: most relations are also heads"),
+        ("head,relation,tail,\nParis, Texas,in,USA\n", "line 2: expected 3 fields .* found 4"),
+        ("note;h;r;t;by\n;Paris; Texas;in;USA;\n", "line 2: expected 5 fields .* found 6"),
+        ("h,r,t,x,y\na,r,b,,\na,r,Paris, Texas,,\n", "line 3: expected 5 fields .* found 6"),
         ("h,r,t,w\na,r,b,\nb,r,0.5\n", "line 3: expected 4 fields .* found 3"),
         ("head,relation,tail,note\nParis, Texas,in,USA,\n", "line 2: expected 4 fields .* found 5"),
         ("a,r,b\n,r,c,0.5\n", "line 2: expected 3 fields .* found 4"),
@@ -87,10 +94,53 @@ def test_a_row_that_can_be_read_in_two_ways_is_refused(text, message, tmp_path):
         load(tmp_path, {"train.txt": text})
 
 
-def test_a_huge_line_is_refused_before_it_is_read(tmp_path):
+def test_a_header_vouches_for_the_triples_below_it(tmp_path):
+    text = "head relation tail\nx only y\n" + "".join(f"e{n} r e{n + 1}\n" for n in range(9))
+    assert named(load(tmp_path, {"train.txt": text}))[:2] == [("x", "only", "y"), ("e0", "r", "e1")]
+    assert len(load(tmp_path, {"train.txt": "h r t\na b r\nb c r\nc a r\n"}).train) == 3
+
+
+@pytest.mark.parametrize("header", ["thing link thing", "thing predicate value", "von Art nach"])
+def test_an_unknown_header_is_refused_even_if_it_has_an_entitys_name(header, tmp_path):
+    part = f"{header}\n" + "".join(f"e{n} r thing\n" for n in range(9))
+    with pytest.raises(ValueError, match="line 1: this looks like a header, since no other"):
+        load(tmp_path, {"train.txt": part * 2})
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("bee\t1\nant\t0\n", ["ant", "bee"]),
+        ("entity,id\nant,0\nbee,1\n", ["ant", "bee"]),
+        ("00260881\t0\n00000001\t1\n", ["00260881", "00000001"]),
+        ("0\t1\n1\t2\n2\t0\n", ["1", "2", "0"]),
+        ("name\tid\n0\t1\n1\t2\n2\t0\n", ["2", "0", "1"]),
+    ],
+)
+def test_a_map_has_its_ids_in_either_column(text, names, tmp_path):
+    (tmp_path / "map").write_text(text)
+    assert read_dictionary(tmp_path / "map", "entity", None, print).names() == names
+
+
+def test_a_map_whose_names_could_be_its_ids_needs_a_header(tmp_path):
+    (tmp_path / "map").write_text("1\t0\n2\t1\n0\t2\n")
+    with pytest.raises(ValueError, match="line 1: either column could be the ids"):
+        read_dictionary(tmp_path / "map", "entity", None, print)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("train.txt", {}),
+        ("entities.dict", {}),
+        ("a.nt", {"data_format": "ntriples", "data_files": ["a.nt"]}),
+        ("e", {"data_format": "udd_hrt", "data_files": ["e"] * 3}),
+    ],
+)
+def test_a_huge_line_is_refused_before_it_is_read(name, options, tmp_path):
     cut_off = gzip.compress(b"a" * 2**24)[:-100]  # Reading on would find the damage.
     with pytest.raises(ValueError, match="line 1: expected one row on a line, found over"):
-        load(tmp_path, {"train.txt": cut_off})
+        load(tmp_path, {"train.txt": "a r b", name: cut_off}, **options)
 
 
 @pytest.mark.parametrize(
@@ -236,3 +286,11 @@ def test_flags_that_do_not_fit_the_format(tmp_path):
 def test_umls_as_people_have_it(edit, triples, entities, data_folder, tmp_path):
     graph = load(tmp_path, {"train.txt": edit((data_folder / "kg/umls/train.txt").read_text())})
     assert (len(graph.train), graph.entity_count) == (triples, entities)
+
+
+def test_headers_above_public_graphs(data_folder, tmp_path):
+    umls, wn18rr = ((data_folder / f"kg/{x}/train.txt").read_text() for x in ("umls", "wn18rr"))
+    with pytest.raises(ValueError, match="line 1: this looks like a header"):
+        load(tmp_path, {"train.txt": "entity\trelation\tentity\n" + umls})
+    graph = load(tmp_path, {"train.txt": "head\trelation\ttail\n" + wn18rr})
+    assert named(graph) == [tuple(line.split()) for line in wn18rr.splitlines()]

@@ -110,8 +110,38 @@ def test_a_gamma_that_the_release_lost_is_not_guessed(kge):
     assert "--gamma, which config.json does not record" in kge.errors
     assert kge.eval(f"{flags} -g 6") == whole(0, "RotatE", 6)
     (OUT / "config.json").unlink()
-    assert kge.eval(flags) == whole(0, "RotatE", 12)
-    assert "taken to be 12" in kge.errors
+    assert kge.eval(flags) is None
+    assert "--gamma, and there is no config.json" in kge.errors
+    assert kge.eval(f"{flags} -g 6") == whole(0, "RotatE", 6)
+
+
+def test_whether_a_model_has_inverse_relations_is_not_guessed(kge):
+    assert kge.train(1, "--reciprocal") == kge.train(0) == 0
+    assert kge.eval("--reciprocal") is None
+    assert "was trained without --reciprocal" in kge.errors
+    assert kge.train(0, "--reciprocal") == 0
+    (OUT / "config.json").unlink()
+    flags = "--model DistMult --hidden_dim 4 --dataset toy"
+    assert kge.eval(flags) is None
+    assert "Give --reciprocal if so" in kge.errors
+    assert kge.eval(f"{flags} --reciprocal") == whole(0)
+
+
+@pytest.mark.parametrize("text", ["[" * 200_000, '{"a":' * 200_000, "[]", '{"format": 1}'], ids=len)
+def test_a_damaged_checkpoint_is_named_in_one_line(text, kge):
+    OUT.mkdir()
+    write(OUT / "toy_DistMult_checkpoint", {"checkpoint.json": text})
+    assert kge.train(1, "--resume") == 1
+    assert "checkpoint.json is damaged" in kge.errors
+    assert kge.errors.count("\n") == 1
+
+
+@pytest.mark.parametrize("header", [b"[" * 9000, b"-" * 9000 + b"1", b"{'descr': '"], ids=len)
+def test_a_table_with_a_damaged_header_is_named(header, kge):
+    kge.train(1)
+    write(OUT, {ENTITIES: b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header})
+    assert kge.eval() is None
+    assert f"{ENTITIES} is damaged" in kge.errors
 
 
 def test_a_kill_at_any_moment_leaves_the_old_save_or_the_new(kge):

@@ -1,0 +1,61 @@
+"""Each optimizer and each model trains without a rate or a setting being given."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import ms_optim
+from ms_optim.kge.models.scores import MODELS
+from ms_optim.kge.training.optimizers import DEFAULTS
+from tests.kge_support import figures, kge, write_learnable_graph
+
+pytestmark = pytest.mark.usefixtures("here")
+
+SHAPES = {"RotatE": "-de", "TransR": "--hidden_dim 32", "RESCAL": "--hidden_dim 32"}
+TRAINED = 0.4  # Untrained tables have a test MRR of 0.06.
+
+
+@pytest.fixture
+def mrr_on_umls(data_folder):
+    base = f"train --data_path {data_folder}/kg --dataset umls --hidden_dim 100 --batch_size 128"
+    base += " --neg_sample_size 16 --max_step 2000 --test --batch_size_eval 128"
+    return lambda flags: figures(f"{base} {flags}")["MRR"]
+
+
+@pytest.mark.parametrize("flags", ["", "--optimizer Adagrad --lr 0.1"])
+def test_distmult_trains(flags, mrr_on_umls):
+    assert mrr_on_umls(f"--model DistMult {flags}") >= TRAINED
+
+
+@pytest.mark.some(4)
+@pytest.mark.parametrize("optimizer", DEFAULTS)
+def test_each_optimizer_trains(optimizer, mrr_on_umls):
+    assert mrr_on_umls(f"--model DistMult --optimizer {optimizer}") >= TRAINED
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["RowAdagrad", "Adam", "SGD"])
+@pytest.mark.parametrize("model", [name for name in MODELS if name != "TransE_l2"])
+def test_each_model_trains(model, optimizer, mrr_on_umls):
+    flags = f"--model {model} {SHAPES.get(model, '')} --optimizer {optimizer}"
+    assert mrr_on_umls(flags) >= TRAINED
+
+
+def toy(flags):
+    write_learnable_graph(Path("data/toy"))
+    return kge(f"train --dataset toy --model DistMult --max_step 0 --save_emb out {flags}")
+
+
+@pytest.mark.parametrize("optimizer", [name for name in ms_optim.names() if name not in DEFAULTS])
+def test_an_optimizer_without_defaults_is_refused(optimizer):
+    status, _, errors = toy(f"--optimizer {optimizer}")
+    assert status == 1
+    assert f"--optimizer {optimizer}: " in errors
+
+
+def test_a_given_setting_replaces_only_its_own_default():
+    assert toy("--optimizer Adagrad --optimizer_args eps=0.5")[0] == 0
+    config = json.loads(Path("out/config.json").read_text())
+    assert config["lr"] == 0.1
+    assert config["optimizer_args"] == ["accum=0", "eps=0.5", "eps_in_root=False"]
