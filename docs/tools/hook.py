@@ -82,7 +82,8 @@ def _optimizer_table():
     text = "| `--optimizer` | `--lr` | `--optimizer_args` |\n|---|---|---|\n"
     for name, defaults in optimizers.DEFAULTS.items():
         others = "".join(f"; {x} {optimizers.defaults_of(name, x)[0]:g}" for x in defaults.factors)
-        settings = " ".join(f"`{key}={value}`" for key, value in defaults.settings.items())
+        words = (f"{key}={value}" for key, value in defaults.settings.items())
+        settings = " ".join(f"`{re.sub('[() ]', '', word)}`" for word in words)
         text += f"| `{name}` | {defaults.rate:g}{others} | {settings} |\n"
     return text
 

@@ -63,12 +63,14 @@ def optimizer_name(text: str) -> str:
 
 
 def setting_of(text: str) -> tuple[str, object]:
-    name, _, value = text.partition("=")
+    name, _, value = map(str.strip, text.partition("="))
+    if value.isidentifier() and value.lower() not in ("true", "false", "none"):
+        return name, value
     try:
-        return name.strip(), ast.literal_eval(value.strip().capitalize())
+        return name, ast.literal_eval(value.capitalize())
     except (ValueError, SyntaxError, RecursionError, MemoryError):
         raise argparse.ArgumentTypeError(
-            f"must be NAME=VALUE with a number, true or false, got {text!r}"
+            f"must be NAME=VALUE with a number, a word, true or false, got {text!r}"
         ) from None
 
 

@@ -113,10 +113,10 @@ def _refuse_unknown_headers(graph: Graph, files: list[TripleFile]) -> None:
         return
     for file in suspects:
         head, relation, tail = first = file.triples[0]
-        rest = triples[(triples != first).any(axis=1)]  # Joined files repeat their header.
-        if relation in rest[:, RELATION]:
+        has_relation = triples[:, RELATION] == relation
+        if (triples[has_relation] != first).any():  # Joined files repeat their header.
             continue
-        has_known_end = np.isin(rest[:, [HEAD, TAIL]], [head, tail]).any()
+        has_known_end = np.isin(triples[~has_relation][:, [HEAD, TAIL]], [head, tail]).any()
         if not has_known_end or head == tail or role_of(graph.relation_names[relation]):
             raise LineError(
                 file.path,

@@ -91,7 +91,8 @@ def whole_number(field: str) -> int | None:
 def read_dictionary(path: Path, kind: str, delimiter: str | None, note: Note) -> Names:
     """Read lines of an id and a name, in either order."""
     with TextFile(path, note) as file:
-        rows, titles = list(read_rows(file, 2, delimiter)), []
+        rows = list(read_rows(file, 2, delimiter))
+        titles: list[str] = []
         while rows and is_map_header(" ".join(rows[0][1])):
             number, titles = rows.pop(0)
             file.remark(number, f"read as a header: {', '.join(titles)}")

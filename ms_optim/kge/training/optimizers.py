@@ -26,7 +26,14 @@ class Defaults:
 
 
 # Where a step grows with the gradient, the rate makes up for how that differs between models.
-_UNNORMALIZED = {"TransE_l2": 4, "TransE_l1": 0.1, "RotatE": 0.04, "TransR": 0.1, "RESCAL": 0.3}
+_UNNORMALIZED = {
+    "TransE_l1": 0.1,
+    "TransE_l2": 4,
+    "TransR": 0.1,
+    "RESCAL": 0.3,
+    "RotatE": 0.04,
+    "SimplE": 2,
+}
 
 # A row's gradient is so small that an accumulator or an epsilon of the usual size would swamp it.
 DEFAULTS = {

@@ -59,3 +59,16 @@ def test_a_given_setting_replaces_only_its_own_default():
     config = json.loads(Path("out/config.json").read_text())
     assert config["lr"] == 0.1
     assert config["optimizer_args"] == ["accum=0", "eps=0.5", "eps_in_root=False"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "recorded"),
+    [
+        ("RMSProp --optimizer_args convention=tf2", "convention='tf2'"),
+        ("Rprop --optimizer_args step_sizes=0.001,0.1", "step_sizes=(0.001, 0.1)"),
+    ],
+)
+def test_a_word_or_a_pair_is_a_setting_that_resumes(flags, recorded):
+    assert toy(f"--optimizer {flags} --checkpoint_interval 1")[0] == 0
+    assert kge("train --resume out --max_step 1")[0] == 0
+    assert json.loads(Path("out/config.json").read_text())["optimizer_args"] == [recorded]
