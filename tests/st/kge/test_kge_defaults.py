@@ -10,8 +10,6 @@ from ms_optim.kge.models.scores import MODELS
 from ms_optim.kge.training.optimizers import DEFAULTS
 from tests.kge_support import figures, kge, write_learnable_graph
 
-pytestmark = pytest.mark.usefixtures("here")
-
 SHAPES = {"RotatE": "-de", "TransR": "--hidden_dim 32", "RESCAL": "--hidden_dim 32"}
 TRAINED = 0.4  # Untrained tables have a test MRR of 0.06.
 
@@ -19,16 +17,18 @@ TRAINED = 0.4  # Untrained tables have a test MRR of 0.06.
 @pytest.fixture
 def mrr_on_umls(data_folder):
     base = f"train --data_path {data_folder}/kg --dataset umls --hidden_dim 100 --batch_size 128"
-    base += " --neg_sample_size 16 --max_step 2000 --test --batch_size_eval 128"
+    base += " --neg_sample_size 16 --max_step 2000 --test --batch_size_eval 128 --no_save_emb"
     return lambda flags: figures(f"{base} {flags}")["MRR"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("flags", ["", "--optimizer Adagrad --lr 0.1"])
 def test_distmult_trains(flags, mrr_on_umls):
     assert mrr_on_umls(f"--model DistMult {flags}") >= TRAINED
 
 
-@pytest.mark.some(4)
+@pytest.mark.long
+@pytest.mark.some(3)
 @pytest.mark.parametrize("optimizer", DEFAULTS)
 def test_each_optimizer_trains(optimizer, mrr_on_umls):
     assert mrr_on_umls(f"--model DistMult --optimizer {optimizer}") >= TRAINED
@@ -48,13 +48,13 @@ def toy(flags):
 
 
 @pytest.mark.parametrize("optimizer", [name for name in ms_optim.names() if name not in DEFAULTS])
-def test_an_optimizer_without_defaults_is_refused(optimizer):
+def test_an_optimizer_without_defaults_is_refused(optimizer, here):
     status, _, errors = toy(f"--optimizer {optimizer}")
     assert status == 1
     assert f"--optimizer {optimizer}: " in errors
 
 
-def test_a_given_setting_replaces_only_its_own_default():
+def test_a_given_setting_replaces_only_its_own_default(here):
     assert toy("--optimizer Adagrad --optimizer_args eps=0.5")[0] == 0
     config = json.loads(Path("out/config.json").read_text())
     assert config["lr"] == 0.1
@@ -68,7 +68,7 @@ def test_a_given_setting_replaces_only_its_own_default():
         ("Rprop --optimizer_args step_sizes=0.001,0.1", "step_sizes=(0.001, 0.1)"),
     ],
 )
-def test_a_word_or_a_pair_is_a_setting_that_resumes(flags, recorded):
+def test_a_word_or_a_pair_is_a_setting_that_resumes(flags, recorded, here):
     assert toy(f"--optimizer {flags} --checkpoint_interval 1")[0] == 0
     assert kge("train --resume out --max_step 1")[0] == 0
     assert json.loads(Path("out/config.json").read_text())["optimizer_args"] == [recorded]
