@@ -63,18 +63,24 @@ def optimizer_name(text: str) -> str:
 
 
 def setting_of(text: str) -> tuple[str, object]:
-    name, _, value = text.partition("=")
+    name, _, value = map(str.strip, text.partition("="))
+    if value.isidentifier() and value.lower() not in ("true", "false", "none"):
+        return name, value
     try:
-        return name.strip(), ast.literal_eval(value.strip().capitalize())
-    except (ValueError, SyntaxError):
+        return name, ast.literal_eval(value.capitalize())
+    except (ValueError, SyntaxError, RecursionError, MemoryError):
         raise argparse.ArgumentTypeError(
-            f"must be NAME=VALUE with a number, true or false, got {text!r}"
+            f"must be NAME=VALUE with a number, a word, true or false, got {text!r}"
         ) from None
 
 
 def setting(text: str) -> str:
     """Read a setting into one spelling, so that two runs' flags can be compared."""
-    return "{}={}".format(*setting_of(text))
+    return spelled(*setting_of(text))
+
+
+def spelled(name: str, value: object) -> str:
+    return f"{name}={value!r}"
 
 
 def unless_off(value: int) -> int | None:
