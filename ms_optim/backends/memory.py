@@ -74,7 +74,12 @@ def buffer(array: np.ndarray) -> ms.Parameter:
 
 def to_numpy(value: object) -> np.ndarray:
     """A tensor or array as an array that NumPy can compute with: bfloat16 widens to float32."""
-    array = np.asarray(value.asnumpy() if isinstance(value, ms.Tensor) else value)
+    if isinstance(value, ms.Tensor):
+        value = value.asnumpy()
+    elif hasattr(value, "detach"):  # torch's, which may be sparse, or on another device.
+        dense = value.detach().cpu().to_dense()
+        value = dense.float() if str(dense.dtype) == "torch.bfloat16" else dense
+    array = np.asarray(value)
     if array.dtype.name != "bfloat16":
         return array
     wide = array.reshape(-1).view(np.uint16).astype(np.uint32) << 16

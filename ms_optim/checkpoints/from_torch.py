@@ -1,95 +1,93 @@
-"""Reads a torch optimizer's `state_dict()`, nested or flattened, into keys with names."""
+"""Reads a torch optimizer's state into keys with names, and checks its class and flags."""
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ms_optim.backends import memory
-from ms_optim.checkpoints.saved import GROUP_PREFIX, Saved, StateError
+from ms_optim.checkpoints.saved import GROUP_PREFIX, Saved, StateError, listing
+from ms_optim.checkpoints.torch_classes import another_class, other_flags
+from ms_optim.checkpoints.torch_layouts import Fields, Nested
+from ms_optim.checkpoints.torch_names import ids_of, our_names
 from ms_optim.compiler.counts import COUNT_PREFIX
 from ms_optim.compiler.rates import RATE, of_group
 
-SLOTS = (
-    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "mu_product", "momentum_buffer"),
-    *("sum", "square_avg", "acc_delta", "grad_avg", "prev", "step_size", "ax", "eta", "mu"),
-)
-_FLAT_STATE = re.compile(rf"(?:(?:optimizer[./])?state[./](.+)|(\d+))[./]({'|'.join(SLOTS)}|step)")
-_FLAT_GROUP = re.compile(r"(?:optimizer[./])?param_groups[./](\d+)[./](\w+)")
-
-Fields = Mapping[str, object]
+if TYPE_CHECKING:
+    from ms_optim.checkpoints.importers import Target
 
 
-def _nested(state: Fields) -> tuple[Mapping[object, Fields], Sequence[Fields]] | None:
-    """The state by parameter, and the groups."""
-    slots, groups = state.get("state"), state.get("param_groups", [])
-    if isinstance(slots, Mapping) and isinstance(groups, Sequence):
-        return slots, groups
-    by_parameter = defaultdict[object, dict[str, object]](dict)
-    by_group = defaultdict[int, dict[str, object]](dict)
-    for key, value in state.items():
-        if found := _FLAT_STATE.fullmatch(key):
-            by_parameter[found[1] or found[2]][found[3]] = value
-        elif found := _FLAT_GROUP.fullmatch(key):
-            by_group[int(found[1])][found[2]] = value
-    is_torchs = by_parameter and "global_step" not in state
-    return (by_parameter, [by_group[n] for n in sorted(by_group)]) if is_torchs else None
-
-
-def _ids(group: Fields) -> list[str]:
-    return [str(each) for each in memory.to_numpy(group.get("params", [])).reshape(-1).tolist()]
-
-
-def _names(
-    groups: Sequence[Fields], names: Sequence[str], rename: Mapping[str, str]
-) -> dict[str, str]:
-    """Name torch's ids: as `rename` says, or as torch was told, or by position."""
-    ids = [each for group in groups for each in _ids(group)]
-    known = {
-        each: str(name)
-        for group in groups
-        for each, name in zip(_ids(group), np.ravel(np.array(group.get("param_names", []))))
-    }
-    if not known and not any(old.isdecimal() for old in rename):
-        if ids and len(ids) != len(names):
-            raise StateError(
-                f"torch's optimizer had {len(ids)} parameters and this one has {len(names)}, so "
-                "positions cannot match them; pass rename={number: name}"
-            )
-        known = dict(zip(ids or map(str, range(len(names))), names))
-    return {**{each: rename.get(name, name) for each, name in known.items()}, **rename}
-
-
-def from_torch(state: Fields, names: Sequence[str], rename: Mapping[str, str]) -> Saved | None:
-    """Read torch's state, or return None for any other. `names` are ours, group by group."""
-    if (nested := _nested(state)) is None:
-        return None
-    (by_parameter, groups), saved = nested, Saved({}, {})
-    name_of = _names(groups, names, rename)
+def from_torch(theirs: Nested, target: Target, rename: Mapping[str, str]) -> Saved:
+    """Return torch's state under our parameters' names, and with torch's prefixes."""
+    saved, groups = Saved({}, {}), theirs["param_groups"]
+    name_of = our_names(theirs, target, rename)
+    number_of = {each: number for number, group in enumerate(groups) for each in ids_of(group)}
+    if not number_of and len(groups) == 1:
+        number_of = dict.fromkeys([*(name_of if "lr" in groups[0] else ()), *theirs["state"]], 0)
+    elif not number_of:
+        saved.doubts.append("torch's groups lack 'params', so their settings are nobody's")
     for number, group in enumerate(groups):
-        members = [name_of.get(each, each) for each in _ids(group)]
-        members = members or (list(names) if len(groups) == 1 else [])
-        saved.values.update({GROUP_PREFIX + name: number for name in members})
-        saved.unstarted.update(members)  # torch makes a parameter's state in its first update.
         for setting, value in group.items():
             saved.values[of_group(RATE if setting == "lr" else setting, number)] = value
-    steps = []
-    for each, slots in by_parameter.items():
-        name = name_of.get(str(each), str(each))
-        slots = {slot: value for slot, value in slots.items() if value is not None}
-        if "square_avg" in slots and "acc_delta" not in slots:  # RMSprop, maybe with no momentum.
-            slots.setdefault("momentum_buffer", np.zeros_like(memory.to_numpy(slots["square_avg"])))
-        for slot, value in slots.items():
-            saved.values[f"{slot}.{name}"] = value
-            saved.sources[f"{slot}.{name}"] = f"state.{each}.{slot}"
-        if "step" in slots:
-            steps.append(int(saved.amount(f"step.{name}")))
-        if slots:  # SGD keeps no count, and only needs to know that it has started.
-            saved.unstarted.discard(name)
-            saved.values[COUNT_PREFIX + name] = steps[-1] if "step" in slots else 1
-    if steps:
-        saved.values["global_step"] = max(steps)
+    for each in {**number_of, **theirs["state"]}:
+        name, group = name_of.get(each, each), groups[number_of[each]] if each in number_of else {}
+        slots = {k: v for k, v in theirs["state"].get(each, {}).items() if v is not None}
+        if slots:
+            _take_slots(saved, target.state_names.get(name, name), each, slots)
+            _take_count(saved, name, slots, group)
+        else:  # torch makes a parameter's state in its first update.
+            saved.unstarted.add(target.state_names.get(name, name))
+        if each in number_of:
+            saved.values[GROUP_PREFIX + name] = number_of[each]
+        if name in target.rules:
+            _check_class(target, name, each, group, slots)
+            _note_flags(saved, target, name, group, number_of.get(each, 0))
     return saved
+
+
+def _take_slots(saved: Saved, name: str, saved_id: str, slots: Fields) -> None:
+    if "square_avg" in slots and "acc_delta" not in slots:  # RMSprop, maybe with no momentum.
+        slots = {"momentum_buffer": np.zeros_like(memory.to_numpy(slots["square_avg"])), **slots}
+    for slot, value in slots.items():
+        prefix = "master." if slot == "master_param" else f"{slot}."  # Transformer Engine's.
+        saved.values[prefix + name] = value
+        saved.sources[prefix + name] = f"state.{saved_id}.{slot}"
+        if slot == "step":
+            saved.use(prefix + name)
+        elif slot != "master_param":
+            saved.prefixes.add(prefix)
+
+
+def _take_count(saved: Saved, name: str, slots: Fields, group: Fields) -> None:
+    key, step = COUNT_PREFIX + name, slots.get("step", group.get("step"))
+    if step is None:
+        saved.values[key] = 1  # SGD keeps no count, and only needs to know that it has started.
+        saved.has_counts &= slots.keys() == {"momentum_buffer"}
+        return
+    saved.values[key] = step
+    saved.values[key] = count = int(saved.amount(key))
+    if "global_step" not in saved or saved.peek("global_step") < count:
+        saved.values["global_step"] = count
+
+
+def _check_class(target: Target, name: str, saved_id: str, group: Fields, slots: Fields) -> None:
+    receiver = target.rules[name]
+    if (saver := another_class({*group, *slots}, receiver)) is None:
+        return
+    own = [entry for entry in target.entries if target.holders[entry.name] == name]
+    places = {"step.", *(prefix for entry in own for prefix in (entry.prefix, *entry.aliases))}
+    odd = [f"state.{saved_id}.{slot}" for slot in slots if f"{slot}." not in places]
+    raise StateError(
+        f"the state was saved by torch's {saver}, and {name!r} is updated by {receiver.title}"
+        f"{listing(', which has no place for', odd)}; build that class, or load the weights alone"
+    )
+
+
+def _note_flags(saved: Saved, target: Target, name: str, group: Fields, number: int) -> None:
+    for flag in other_flags(group, target.rules[name]):
+        saved.other_flags[target.groups[name]] = number
+        doubt = f"torch's run had {flag} and this optimizer has not, so build it with that"
+        if doubt not in saved.doubts:
+            saved.doubts.append(doubt)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ms_optim.checkpoints.compact import bundled
-from ms_optim.checkpoints.from_torch import SLOTS, from_torch
+from ms_optim.checkpoints.from_torch import from_torch
 from ms_optim.checkpoints.migrations import MISSED_PREFIX, Loader, migrated
 from ms_optim.checkpoints.saved import (
     FORMAT_KEY,
@@ -21,9 +21,12 @@ from ms_optim.checkpoints.saved import (
     check_format,
     listing,
 )
+from ms_optim.checkpoints.torch_classes import Receiver
+from ms_optim.checkpoints.torch_layouts import SLOTS, nested
 from ms_optim.compiler.counts import COUNT_PREFIX, SMALLEST_POWER
 from ms_optim.compiler.rates import RATE, of_group
-from ms_optim.state.entries import StateEntry
+from ms_optim.settings.request import Request
+from ms_optim.state.entries import Role, StateEntry
 
 # What precedes a parameter's name in the checkpoints of MindSpore's, torch's and toolkits' classes.
 FOREIGN_PREFIXES = (
@@ -44,6 +47,7 @@ _GROUP_RATE = re.compile(rf"{RATE}_group_(\d+)")
 class Target:
     """What an importer may know of the optimizer that is to load."""
 
+    request: Request
     entries: Sequence[StateEntry]
     groups: Mapping[str, int]  # Each parameter's, in the order of the groups.
     order: Sequence[str]  # The parameters, in the order of the gradients.
@@ -59,12 +63,29 @@ class Target:
         own = (prefix for entry in self.entries for prefix in (entry.prefix, *entry.aliases))
         return list(dict.fromkeys((*own, *_OWN_PREFIXES, *FOREIGN_PREFIXES, "stat.")))
 
+    @functools.cached_property
+    def holders(self) -> dict[str, str]:
+        """The parameter for each name that state has. A table's is its handle."""
+        return {entry.name: self.order[entry.position] for entry in self.entries}
+
+    @functools.cached_property
+    def state_names(self) -> dict[str, str]:
+        """The name that each parameter's state has. A handle's has that of its table."""
+        held = (entry for entry in self.entries if entry.role is not Role.COUNT)
+        return {self.order[entry.position]: entry.name for entry in held}
+
+    @functools.cached_property
+    def rules(self) -> dict[str, Receiver]:
+        pairs = map(Receiver.of, self.request.group_of_each, self.request.settings_of_each)
+        return dict(zip(self.order, pairs))
+
 
 def translated(state: object, target: Target, rename: object) -> Saved:
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise TypeError(f"state must be a dict, as state_dict() gives, got {type(state).__name__}")
     names, state = _checked_renames(rename, target), bundled(state)
-    if (saved := from_torch(state, list(target.groups), names)) is not None:
+    if (torchs := nested(state)) is not None:
+        saved = from_torch(torchs, target, names)
         _adopt_aliases(saved, target)
         return saved
     saved = _in_own_namespace(state, target)

@@ -81,8 +81,10 @@ def _unused(saved: Saved, target: Target, names: set[str]) -> Iterator[tuple[str
     counted = [
         key.removeprefix(COUNT_PREFIX) for key in saved.values if key.startswith(COUNT_PREFIX)
     ]
+    foreign = dict.fromkeys([*FOREIGN_PREFIXES, *sorted(saved.prefixes)])
+    prefixes = target.prefixes if saved.is_ours else list(foreign)
     for name in dict.fromkeys([*counted, *sorted(names)]):
-        for prefix in target.prefixes if saved.is_ours else FOREIGN_PREFIXES:
+        for prefix in prefixes:
             key = prefix + name
             is_left = key in saved.sources and saved.sources[key] not in saved.used
             if not is_left or prefix == GROUP_PREFIX:

@@ -48,7 +48,8 @@ class SavedSettings:
             if match := _OF_GROUP.fullmatch(name):
                 by_group.setdefault(int(match[2]), []).append(match[1])
             elif name in (SCALE, *request.declaration.stock.live):
-                self.values[name] = saved.amount(name) if saved.has_number(name) else first
+                value = saved.amount(name) if saved.has_number(name) else self._of_groups(name)
+                self.values[name] = first if value is None else value
         for group in {each.number: each for each in request.group_of_each}.values():
             sources = self._saved_groups(self.engine.rates.owners.get(group.number, []))
             for setting in by_group.get(group.number, []):
@@ -86,6 +87,12 @@ class SavedSettings:
             return
         if (value := self._agreed(keys, knob)) is not None:
             self.values[knob] = value
+
+    def _of_groups(self, name: str) -> np.ndarray | None:
+        """Return a setting that our groups share, from a file where each group has its own."""
+        groups = enumerate(self.engine.request.group_of_each)
+        sharing = [position for position, group in groups if name not in group.own]
+        return self._agreed([of_group(name, n) for n in self._saved_groups(sharing)], name)
 
     def _saved_groups(self, positions: list[int]) -> list[int]:
         """Return the groups that these parameters were saved in."""

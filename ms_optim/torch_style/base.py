@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -11,14 +11,19 @@ from typing import ClassVar
 import mindspore as ms
 
 from ms_optim.cell.optimizer import Gradients, Optimizer
-from ms_optim.checkpoints.loading import Loading
+from ms_optim.checkpoints import loading
+from ms_optim.checkpoints.listing import Listing
+from ms_optim.checkpoints.loading import Loading, Strictness
+from ms_optim.checkpoints.torch_layouts import nested
+from ms_optim.engine.building import build_engine
 from ms_optim.language.rule import Settings
 from ms_optim.protocols import Tensor
 from ms_optim.settings import checks
 from ms_optim.settings.declaration import Argument, Declaration, Stock, StockCounter
 from ms_optim.settings.groups import UnknownKeyError, as_list
-from ms_optim.settings.options import MODIFIERS
+from ms_optim.settings.options import MODIFIERS, OPTIONS
 from ms_optim.settings.request import Request
+from ms_optim.support.signals import signals_held
 
 Changes = Mapping[str, object] | Iterable[tuple[str, object]]
 
@@ -90,6 +95,11 @@ class TorchStyle(Optimizer):
         self.__dict__["defaults"] = defaults
         listed = as_list("params", arguments["params"])
         groups = listed if listed and isinstance(listed[0], Mapping) else [{"params": listed}]
+        for key in defaults:
+            for name in arguments["options"].keys() & self._our_names(key):
+                raise UnknownKeyError(
+                    f"unknown argument {name!r}; torch's classes take it as {key!r}"
+                )
         settings = {**self._fixed, **arguments["options"], **self._translated(defaults)}
         settings["learning_rate"] = settings.pop("lr")
         Optimizer.__init__(self, list(map(self._as_our_group, groups)), **settings)
@@ -98,9 +108,14 @@ class TorchStyle(Optimizer):
     def _read_request(self, params: object, given: Settings) -> Request:
         return replace(super()._read_request(params, given), all_live=True)
 
+    def _our_names(self, key: str) -> set[str]:
+        """Return what the main class calls one of torch's arguments."""
+        names = "learning_rate" if key == "lr" else self._names.get(key, key)
+        return {names} if isinstance(names, str) else set(names)
+
     def _translated(self, given: Mapping[str, object]) -> dict[str, object]:
         """By our names, and checked. Any other key is the user's own, as torch allows."""
-        known, ours = {**self._declared().arguments, **MODIFIERS}, {}
+        known, ours = {**self._declared().arguments, **MODIFIERS}, dict[str, object]()
         for key, value in given.items():
             names = self._names.get(key, key)
             if isinstance(names, str):
@@ -111,8 +126,20 @@ class TorchStyle(Optimizer):
                 pairs = zip(names, value)
             for name, each in pairs:
                 check = known[name].check
-                ours[name] = (check.number if isinstance(check, checks.Range) else check)(key, each)
+                each = (check.number if isinstance(check, checks.Range) else check)(key, each)
+                if ours.setdefault(name, each) != each:
+                    raise ValueError(
+                        f"a group gives {name} twice, as {ours[name]!r} and {each!r}; keep one"
+                    )
         return ours
+
+    def _settings_of(self, group: Mapping[str, object]) -> dict[str, object]:
+        """Translate a group, and refuse the main classes' keywords that would do nothing in it."""
+        if "learning_rate" in group:
+            raise UnknownKeyError("torch's groups have no 'learning_rate'; its name there is 'lr'")
+        for name in filter(group.__contains__, OPTIONS):
+            raise UnknownKeyError(f"{name!r} applies to the whole optimizer; pass it there")
+        return self._translated(group)
 
     def _as_our_group(self, group: object) -> object:
         if not isinstance(group, Mapping):
@@ -130,7 +157,7 @@ class TorchStyle(Optimizer):
             return group
         params = group["params"]
         listed = [params] if isinstance(params, ms.Parameter) else as_list("params", params)
-        return {"params": listed, **self._translated(group)}
+        return {"params": listed, **self._settings_of(group)}
 
     def _show_groups(self, added: Sequence[Mapping[str, object]] = ()) -> None:
         """Make `param_groups` and its like say what the next step will use."""
@@ -162,7 +189,7 @@ class TorchStyle(Optimizer):
             map(id, ours.parameters)
         ):
             raise ValueError("a group keeps its parameters; add others with add_param_group")
-        settings, rates = self._translated(changes), self._engine.rates
+        settings, rates = self._settings_of(changes), self._engine.rates
         numbers = {name: value for name, value in settings.items() if isinstance(value, float)}
         request = self._engine.request.with_settings(
             {**rates.numbers_of(ours), **settings}, ours.number
@@ -176,6 +203,8 @@ class TorchStyle(Optimizer):
             group.show({"initial_lr": settings["initial_lr"]})
         if "lr" in changes and not ours.parameters:
             group["lr"].set_data(settings["lr"])
+        if changes.keys() - {"lr"}:  # A setting may be shown under two names.
+            self._show_groups()
 
     def _change_setting(self, name: str, value: object) -> None:
         raise AttributeError(f"set {name} through param_groups")
@@ -205,17 +234,39 @@ class TorchStyle(Optimizer):
                 state[self.parameters[entry.position]][entry.attribute] = view
         return state
 
-    def _prepare_loading(self, state: object, *args: object, **kwargs: object) -> Loading:
-        if isinstance(state, Mapping) and isinstance(state.get("param_groups"), Sequence):
-            groups = [{**each, **self._translated(each)} for each in state["param_groups"]]
-            state = {**state, "param_groups": groups}
-        loading = super()._prepare_loading(state, *args, **kwargs)  # type: ignore[arg-type]
+    def _prepare_loading(
+        self,
+        state: object,
+        strictness: Strictness,
+        network: Collection[str] = (),
+        rename: object = None,
+    ) -> Loading:
+        """Take the flags of a torch state too, as torch does. They need another Engine."""
+        earlier, request = self._engine, self._engine.request
+        if (torchs := nested(state)) is not None:
+            settings = list(map(self._translated, torchs["param_groups"]))
+            groups = [{**a, **b} for a, b in zip(torchs["param_groups"], settings)]
+            state = {**torchs, "param_groups": groups}
+            for ours, theirs in loading.other_flags(self._state, state, rename).items():
+                request = request.with_settings(settings[theirs], ours)
+        prepare = partial(super()._prepare_loading, state, strictness, network, rename)
+        if request is earlier.request:
+            prepared = prepare()
+        else:  # A trial, so that state which does not fit changes nothing.
+            trial = Listing(build_engine(request, earlier, earlier.check_graph))
+            prepared = loading.prepare(trial, state, strictness, rename, network)
 
         def finish() -> None:
-            loading.finish()
-            self._show_groups()
+            with signals_held():
+                if request is earlier.request:
+                    prepared.finish()
+                else:
+                    self._rebuild(request)
+                    prepare().finish()
+                self._show_groups()
+                self.__dict__["_has_loaded"] = True  # A scheduler's state leaves these rates alone.
 
-        return replace(loading, finish=finish)
+        return replace(prepared, finish=finish)
 
     def __setstate__(self, state: tuple) -> None:
         groups = state[-1][0].pop("param_groups")  # As plain dicts.

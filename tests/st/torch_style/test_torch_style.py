@@ -227,6 +227,42 @@ def test_the_groups_of_the_main_classes_are_refused_by_name():
         torch_style.AdamW(ms_optim.group_no_decay(support.parameters()))
 
 
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_keyword_of_the_main_class_is_refused_or_reaches_the_rule(name):
+    cls, refused = getattr(torch_style, name), []
+    for key, argument in cls._declaration.arguments.items():
+        keyword = "learning_rate" if key == "lr" else key
+        if keyword in inspect.signature(cls.__init__).parameters:
+            continue
+        usual = cls._fixed.get(key, argument.default)
+        other = not usual if isinstance(usual, bool) else "tf1" if key == "convention" else 0.25
+        try:
+            optimizer = cls(support.parameters(), **{keyword: other})
+        except TypeError as error:
+            assert f"{keyword!r}; torch's classes take it as" in str(error)
+            refused.append(keyword)
+        else:
+            assert optimizer._engine.request.groups[0].settings[key] == other
+    assert "learning_rate" in refused
+
+
+@pytest.mark.parametrize("key", ["learning_rate", "clip_norm"])
+def test_a_keyword_that_would_do_nothing_in_a_group_is_refused(key):
+    with pytest.raises(KeyError, match=key):
+        torch_style.SGD([{"params": support.parameters(), key: 0.5}])
+    group = torch_style.SGD([{"params": support.parameters(), "note": 1}]).param_groups[0]
+    with pytest.raises(KeyError, match=key):
+        group[key] = 0.5
+
+
+def test_a_setting_under_two_names_has_one_value():
+    with pytest.raises(ValueError, match="gives beta1 twice"):
+        torch_style.Adam([{"params": support.parameters(), "beta1": 0.5, "betas": (0.6, 0.9)}])
+    group = torch_style.Adam(support.parameters()).param_groups[0]
+    group["beta1"] = 0.5
+    assert group["betas"] == (0.5, 0.999)
+
+
 def test_a_rule_for_one_group_is_refused_where_it_would_not_be_followed():
     with pytest.raises(KeyError, match="groups have no 'rule'"):
         torch_style.AdamW([{"params": support.parameters(), "rule": ms_optim.Lion}])
