@@ -112,6 +112,11 @@ def prepare(
     return Loading(found.missing, found.surplus, saved.used, finish)
 
 
+def other_flags(own: Listing, state: object, rename: object) -> dict[int, int]:
+    """Return the groups whose flags are not those of a torch state, each with torch's number."""
+    return importers.translated(state, _target(own), {} if rename is None else rename).other_flags
+
+
 def _target(own: Listing) -> importers.Target:
     engine, request = own.engine, own.engine.request
     numbers = {
@@ -120,6 +125,7 @@ def _target(own: Listing) -> importers.Target:
     met = {id(parameter): name for name, parameter in request.parameters}
     by_group = [met[id(parameter)] for group in request.groups for parameter in group.parameters]
     return importers.Target(
+        request=request,
         entries=[entry for entry in engine.entries if entry.role is not Role.UNSAVED],
         groups={name: numbers[name] for name in by_group},
         order=list(numbers),
