@@ -1,0 +1,1 @@
+"""The schedulers that `torch_style.lr_scheduler` exports."""
