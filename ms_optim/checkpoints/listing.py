@@ -11,6 +11,8 @@ import numpy as np
 from ms_optim.backends import memory
 from ms_optim.checkpoints.compact import parts_of
 from ms_optim.checkpoints.saved import AVERAGED_KEY, FORMAT, FORMAT_KEY, GROUP_PREFIX, identity
+from ms_optim.checkpoints.torch_classes import flags_of
+from ms_optim.compiler.rates import of_group
 from ms_optim.engine.engine import Engine
 from ms_optim.settings.declaration import StockState
 from ms_optim.state.entries import DerivedEntry, Role, StateEntry
@@ -36,6 +38,7 @@ class Listing:
             *(part for entry in compacted for part in parts_of(entry)),
             *_stock_state(engine),
             *groups,
+            *_flags(engine),
             *identity(request.declaration.name, refuse),
         ]
         self.views = {entry.key: StateView.onto(entry, engine.counts) for entry in entries}
@@ -79,6 +82,13 @@ class Listing:
         if (mark := self.engine.averaging.mark()) is not None:
             arrays[AVERAGED_KEY] = np.array(mark, np.int32)
         return {key: memory.parameter_over(array, key) for key, array in arrays.items()}
+
+
+def _flags(engine: Engine) -> Iterator[DerivedEntry]:
+    """Yield each group's flags, for a class that loads all of its settings, as torch's do."""
+    for group in engine.request.groups if engine.request.all_live else ():
+        for flag, value in flags_of(group.settings).items():
+            yield DerivedEntry(of_group(flag, group.number), "", (), "int32", partial(int, value))
 
 
 def _stock_state(engine: Engine) -> Iterator[DerivedEntry]:

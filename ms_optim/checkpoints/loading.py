@@ -25,6 +25,7 @@ from ms_optim.compiler.counts import COUNTERS_LEFT
 from ms_optim.compiler.rates import RATE, of_group
 from ms_optim.compiler.step import window_states
 from ms_optim.engine.engine import Engine
+from ms_optim.language.rule import Settings
 from ms_optim.state.entries import DerivedEntry, Role
 from ms_optim.support.signals import signals_held
 
@@ -112,8 +113,8 @@ def prepare(
     return Loading(found.missing, found.surplus, saved.used, finish)
 
 
-def other_flags(own: Listing, state: object, rename: object) -> dict[int, int]:
-    """Return the groups whose flags are not those of a torch state, each with torch's number."""
+def other_flags(own: Listing, state: object, rename: object) -> dict[int, Settings]:
+    """Return the groups whose flags are not the saved ones, each with its saved settings."""
     return importers.translated(state, _target(own), {} if rename is None else rename).other_flags
 
 
