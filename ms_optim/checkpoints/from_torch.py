@@ -9,7 +9,7 @@ import numpy as np
 
 from ms_optim.backends import memory
 from ms_optim.checkpoints.saved import GROUP_PREFIX, Saved, StateError, listing
-from ms_optim.checkpoints.torch_classes import another_class, other_flags
+from ms_optim.checkpoints.torch_classes import another_class, note_flags
 from ms_optim.checkpoints.torch_layouts import Fields, Nested
 from ms_optim.checkpoints.torch_names import ids_of, our_names
 from ms_optim.compiler.counts import COUNT_PREFIX
@@ -43,7 +43,7 @@ def from_torch(theirs: Nested, target: Target, rename: Mapping[str, str]) -> Sav
             saved.values[GROUP_PREFIX + name] = number_of[each]
         if name in target.rules:
             _check_class(target, name, each, group, slots)
-            _note_flags(saved, target, name, group, number_of.get(each, 0))
+            note_flags(saved, group, target.groups[name], target.rules[name])
     return saved
 
 
@@ -83,11 +83,3 @@ def _check_class(target: Target, name: str, saved_id: str, group: Fields, slots:
         f"the state was saved by torch's {saver}, and {name!r} is updated by {receiver.title}"
         f"{listing(', which has no place for', odd)}; build that class, or load the weights alone"
     )
-
-
-def _note_flags(saved: Saved, target: Target, name: str, group: Fields, number: int) -> None:
-    for flag in other_flags(group, target.rules[name]):
-        saved.other_flags[target.groups[name]] = number
-        doubt = f"torch's run had {flag} and this optimizer has not, so build it with that"
-        if doubt not in saved.doubts:
-            saved.doubts.append(doubt)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ import numpy as np
 from ms_optim.checkpoints.compact import bundled
 from ms_optim.checkpoints.from_torch import from_torch
 from ms_optim.checkpoints.migrations import MISSED_PREFIX, Loader, migrated
+from ms_optim.checkpoints.rates import OF_GROUP
 from ms_optim.checkpoints.saved import (
     FORMAT_KEY,
     GROUP_PREFIX,
@@ -21,7 +23,7 @@ from ms_optim.checkpoints.saved import (
     check_format,
     listing,
 )
-from ms_optim.checkpoints.torch_classes import Receiver
+from ms_optim.checkpoints.torch_classes import Receiver, flags_of, note_flags
 from ms_optim.checkpoints.torch_layouts import SLOTS, nested
 from ms_optim.compiler.counts import COUNT_PREFIX, SMALLEST_POWER
 from ms_optim.compiler.rates import RATE, of_group
@@ -100,7 +102,23 @@ def translated(state: object, target: Target, rename: object) -> Saved:
     saved = migrated(saved, int(number), Loader(scheduled, target.handles))
     if number == 1:
         _place_groups(saved, target)
+    _compare_flags(saved, target)
     return saved
+
+
+def _compare_flags(saved: Saved, target: Target) -> None:
+    """The torch-style classes save each group's flags beside its numbers."""
+    groups = defaultdict[int, dict[str, object]](dict)
+    for found in filter(None, map(OF_GROUP.fullmatch, saved.values)):
+        if saved.has_number(found[0]):
+            groups[int(found[2])][found[1]] = saved.peek(found[0]).item()
+    for name, receiver in target.rules.items():
+        if GROUP_PREFIX + name in saved:
+            group = groups[int(saved.amount(GROUP_PREFIX + name, (), "int32"))]
+            flags = {
+                flag: bool(group[flag]) for flag in flags_of(receiver.settings) if flag in group
+            }
+            note_flags(saved, {**group, **flags}, target.groups[name], receiver)
 
 
 def _checked_renames(rename: object, target: Target) -> dict[str, str]:

@@ -12,13 +12,13 @@ from ms_optim.compiler.rates import FACTOR, RATE, SCALE, of_group
 from ms_optim.engine.engine import Engine
 from ms_optim.settings.groups import Group
 
-_OF_GROUP = re.compile(r"(\w+)_group_(\d+)")
+OF_GROUP = re.compile(r"(\w+)_group_(\d+)")
 
 
 def is_setting(engine: Engine, name: str) -> bool:
     """Tell whether a saved scalar is a rate or the like, which the constructor can supply."""
     live = engine.request.declaration.stock.live
-    return name in (RATE, SCALE, FACTOR, *live) or bool(_OF_GROUP.fullmatch(name))
+    return name in (RATE, SCALE, FACTOR, *live) or bool(OF_GROUP.fullmatch(name))
 
 
 @dataclass
@@ -45,7 +45,7 @@ class SavedSettings:
             self._take_optimizers_rate()
         by_group: dict[int, list[str]] = {}
         for name, first in initial.items():
-            if match := _OF_GROUP.fullmatch(name):
+            if match := OF_GROUP.fullmatch(name):
                 by_group.setdefault(int(match[2]), []).append(match[1])
             elif name in (SCALE, *request.declaration.stock.live):
                 value = saved.amount(name) if saved.has_number(name) else self._of_groups(name)

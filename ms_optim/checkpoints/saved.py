@@ -57,8 +57,8 @@ class Saved:
     doubts: list[str] = field(default_factory=list)  # What cannot be carried over as it stands.
     used: set[str] = field(default_factory=set)  # Keys of the file that are accounted for.
     prefixes: set[str] = field(default_factory=set)  # Those that it knows to be a rule's state.
-    # Our groups whose flags are not the saved ones, each with the number of the saved group.
-    other_flags: dict[int, int] = field(default_factory=dict)
+    # Our groups whose flags are not the saved ones, each with the saved group's settings.
+    other_flags: dict[int, Mapping[str, object]] = field(default_factory=dict)
 
     @staticmethod
     def of(state: Mapping[str, object]) -> Saved:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from ms_optim.checkpoints.saved import Saved
 from ms_optim.checkpoints.torch_layouts import Fields
 from ms_optim.language.rule import Settings
 from ms_optim.settings.declaration import declaration_of
@@ -86,7 +87,23 @@ def another_class(keys: Collection[str], receiver: Receiver) -> str | None:
     return found[0].name if found else None
 
 
-def other_flags(group: Fields, receiver: Receiver) -> Iterator[str]:
+def flags_of(settings: Settings) -> dict[str, bool]:
+    """Return those of torch's flags that a group of ours has, by torch's names."""
+    pairs = ((flag, settings.get(name)) for flag, names in _FLAGS.items() for name in names)
+    # `caution` is timm's, and an option that a resumed run may turn on or off.
+    return {flag: held for flag, held in pairs if isinstance(held, bool) and flag != "caution"}
+
+
+def note_flags(saved: Saved, group: Fields, number: int, receiver: Receiver) -> None:
+    """Note where a saved group's flags are not those of a parameter in our group `number`."""
+    for flag in _other_flags(group, receiver):
+        saved.other_flags[number] = group
+        doubt = f"the saved run had {flag} and this optimizer has not, so build it with that"
+        if doubt not in saved.doubts:
+            saved.doubts.append(doubt)
+
+
+def _other_flags(group: Fields, receiver: Receiver) -> Iterator[str]:
     """Yield each flag of a saved group that the receiver has otherwise, as `name=value`."""
     built_in = {
         "decoupled_weight_decay": receiver.title == "AdamW",

@@ -25,7 +25,7 @@ def our_names(theirs: Nested, target: Target, rename: Mapping[str, str]) -> dict
     """Name torch's parameters: as `rename` says, or by the names they have, or by position."""
     groups = theirs["param_groups"]
     ids = [each for group in groups for each in ids_of(group)]
-    named = _saved_names(theirs)
+    named = _saved_names(theirs, target)
     if unknown := rename.keys() - {*(ids or rename), *theirs["state"], *named.values()}:
         raise StateError(listing("rename names what the saved state lacks:", sorted(unknown)))
     if not named and not any(old.isdecimal() for old in rename):
@@ -42,11 +42,12 @@ def our_names(theirs: Nested, target: Target, rename: Mapping[str, str]) -> dict
     return found
 
 
-def _saved_names(theirs: Nested) -> dict[str, str]:
+def _saved_names(theirs: Nested, target: Target) -> dict[str, str]:
     named = {each: each for each in theirs["state"] if not each.isdecimal()}
     for group in theirs["param_groups"]:
         named.update(zip(ids_of(group), map(str, listed(group, "param_names"))))
-        named.update({each: each for each in listed(group, "params") if isinstance(each, str)})
+        texts = (each for each in listed(group, "params") if isinstance(each, str))
+        named.update({each: each for each in texts if each in target.order or not each.isdecimal()})
     return named
 
 

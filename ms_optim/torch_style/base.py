@@ -241,28 +241,28 @@ class TorchStyle(Optimizer):
         network: Collection[str] = (),
         rename: object = None,
     ) -> Loading:
-        """Take the flags of a torch state too, as torch does. They need another Engine."""
+        """Take the saved flags too, as torch does. They need another Engine."""
         earlier, request = self._engine, self._engine.request
         if (torchs := nested(state)) is not None:
-            settings = list(map(self._translated, torchs["param_groups"]))
-            groups = [{**a, **b} for a, b in zip(torchs["param_groups"], settings)]
+            groups = [{**each, **self._translated(each)} for each in torchs["param_groups"]]
             state = {**torchs, "param_groups": groups}
-            for ours, theirs in loading.other_flags(self._state, state, rename).items():
-                request = request.with_settings(settings[theirs], ours)
-        prepare = partial(super()._prepare_loading, state, strictness, network, rename)
+        for number, group in loading.other_flags(self._state, state, rename).items():
+            now, given = request.groups[number].settings, self._translated(group)
+            taken = {name: given[name] for name in given if isinstance(now[name], (bool, float))}
+            request = request.with_settings(taken, number)
         if request is earlier.request:
-            prepared = prepare()
-        else:  # A trial, so that state which does not fit changes nothing.
-            trial = Listing(build_engine(request, earlier, earlier.check_graph))
-            prepared = loading.prepare(trial, state, strictness, rename, network)
+            engine, prepared = earlier, super()._prepare_loading(state, strictness, network, rename)
+        else:  # It is adopted last, so that state which does not fit changes nothing.
+            earlier.averaging.refuse("a change to the optimizer")
+            engine = build_engine(request, earlier, earlier.check_graph)
+            prepared = loading.prepare(Listing(engine), state, strictness, rename, network)
 
         def finish() -> None:
             with signals_held():
-                if request is earlier.request:
-                    prepared.finish()
-                else:
-                    self._rebuild(request)
-                    prepare().finish()
+                if engine is not earlier:
+                    self._adopt(engine)
+                    earlier.retire()
+                prepared.finish()
                 self._show_groups()
                 self.__dict__["_has_loaded"] = True  # A scheduler's state leaves these rates alone.
 

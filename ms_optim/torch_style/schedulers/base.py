@@ -179,17 +179,21 @@ class LRScheduler(Scheduler, stock.LRScheduler):
     _resumes = False  # During a first step that finds the rates of a run under way.
 
     def __init__(self, optimizer: TorchOptimizer, last_epoch: int = -1) -> None:
-        resumes = checked_last_epoch(last_epoch) >= 0
-        for number, group in enumerate(getattr(optimizer, "param_groups", ()) if resumes else ()):
-            if "initial_lr" not in group and float(group["lr"]):
-                raise KeyError(
-                    f"last_epoch={last_epoch} needs 'initial_lr' in group {number}; "
-                    "load the optimizer's state first, or set that key"
-                )
+        _require_torch_style(optimizer)
+        if resumes := checked_last_epoch(last_epoch) >= 0:
+            self._require_first_rates(optimizer)
         self.base_lrs: list[float] = []
         self.last_epoch = last_epoch
         self._attach(optimizer)
         self._begin(last_epoch + 1, resumes)
+
+    def _require_first_rates(self, optimizer: TorchOptimizer) -> None:
+        for number, group in enumerate(optimizer.param_groups):
+            if "initial_lr" not in group and float(group["lr"]):
+                raise KeyError(
+                    f"last_epoch needs 'initial_lr' in group {number}; "
+                    "load the optimizer's state first, or set that key"
+                )
 
     def _base_of(self, group: int) -> float:
         """Return the rate that a group starts from. A checkpoint shows an unset one as 0."""

@@ -14,6 +14,8 @@ Factor = Callable[[int], float]
 
 
 class _ByFunction(Computed):
+    """Has one function of the epoch for each group."""
+
     def __init__(
         self, optimizer: TorchOptimizer, lr_lambda: Factor | Sequence[Factor], last_epoch: int = -1
     ) -> None:

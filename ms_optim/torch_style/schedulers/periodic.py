@@ -109,6 +109,9 @@ class CyclicLR(Computed, stock.CyclicLR):
         self.scale_mode = choice("scale_mode", scale_mode, ("cycle", "iterations"))
         super().__init__(optimizer, last_epoch)
 
+    def _require_first_rates(self, optimizer: TorchOptimizer) -> None:
+        """`base_lr` gives them."""
+
     def _base_of(self, group: int) -> float:
         return self._of_group("base_lrs", group, self._lows)
 

@@ -146,6 +146,14 @@ def test_last_epoch_keeps_only_a_rate_that_is_not_the_schedules(rate, expected):
     assert_rates(run(scheduler, 0, 2), [expected, expected / 2])
 
 
+def test_last_epoch_resumes_a_cycle_that_starts_at_0():
+    first = lr_scheduler.CyclicLR(optimizer_of(lr_scheduler), 0, 1, 4)
+    run(first, 0, 3)
+    optimizer = optimizer_of(lr_scheduler)
+    optimizer.load_state_dict(first.optimizer.state_dict())
+    assert run(lr_scheduler.CyclicLR(optimizer, 0, 1, 4, last_epoch=2), 3, 9) == run(first, 3, 9)
+
+
 @each_scheduler
 def test_a_chain_with_a_rate_set_by_hand_equals_torchs(name):
     def rates(module):

@@ -255,6 +255,33 @@ def test_a_keyword_that_would_do_nothing_in_a_group_is_refused(key):
         group[key] = 0.5
 
 
+@support.loaders()
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("SGD", {"momentum": 0.9, "nesterov": True}),
+        ("Adam", {"amsgrad": True, "maximize": True}),
+        ("RMSprop", {"centered": True}),
+    ],
+)
+def test_a_checkpoint_brings_its_flags_with_its_numbers(name, settings, loader, mode, tmp_path):
+    cls = getattr(torch_style, name)
+    first, second = cls(support.parameters(), 0.1, **settings), cls(support.parameters())
+    support.run(first, 2)
+    support.load(loader, second, support.through_a_file(first, tmp_path))
+    support.assert_same(support.run(second, 2, first=2), support.run(first, 2, first=2))
+    assert settings.items() <= second.param_groups[0].items()
+
+
+def test_shards_bring_their_flags_too(tmp_path):
+    first = torch_style.SGD(support.parameters(), 0.1, momentum=0.9, nesterov=True)
+    second = torch_style.SGD(support.parameters())
+    support.run(first, 2)
+    ms_optim.save_shards(tmp_path, first)
+    assert ms_optim.load_shards(tmp_path, second) == ([], [])
+    support.assert_same(support.run(second, 2, first=2), support.run(first, 2, first=2))
+
+
 def test_a_setting_under_two_names_has_one_value():
     with pytest.raises(ValueError, match="gives beta1 twice"):
         torch_style.Adam([{"params": support.parameters(), "beta1": 0.5, "betas": (0.6, 0.9)}])
