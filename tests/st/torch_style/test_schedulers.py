@@ -89,18 +89,20 @@ def assert_rates(actual, expected):
     np.testing.assert_allclose(actual, np.reshape(expected, np.shape(actual)), rtol=2**-23, atol=0)
 
 
-@pytest.mark.parametrize("n", [300, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("n", "rates"), [(300, [0.1, 0.003]), pytest.param(100_000, [0.1], marks=pytest.mark.slow)]
+)
 @each_scheduler
-def test_a_run_equals_torchs_before_and_after_a_resume(name, n):
+def test_a_run_equals_torchs_before_and_after_a_resume(name, n, rates):
     stop = random.randrange(1, n)
     print(f"resumed at {stop}")
-    first, second = build(lr_scheduler, name, n), build(lr_scheduler, name, n)
+    first, second = (build(lr_scheduler, name, n, rates=rates) for _ in "ab")
     before = run(first, 0, stop)
     second.optimizer.load_state_dict(first.optimizer.state_dict())
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
     after = run(second, stop, n)
-    assert after == run(first, stop, n)
-    assert_rates(before + after, run(build(THEIRS, name, n), 0, n))
+    assert after[:300] == run(first, stop, min(stop + 300, n))
+    assert_rates(before + after, run(build(THEIRS, name, n, rates=rates), 0, n))
 
 
 def test_a_long_cosine_ends_at_its_floor(mode, backend):
