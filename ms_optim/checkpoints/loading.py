@@ -25,6 +25,7 @@ from ms_optim.compiler.counts import COUNTERS_LEFT
 from ms_optim.compiler.rates import RATE, of_group
 from ms_optim.compiler.step import window_states
 from ms_optim.engine.engine import Engine
+from ms_optim.language.rule import Settings
 from ms_optim.state.entries import DerivedEntry, Role
 from ms_optim.support.signals import signals_held
 
@@ -113,6 +114,11 @@ def prepare(
     return Loading(found.missing, found.surplus, saved.used, finish)
 
 
+def other_flags(own: Listing, state: object, rename: object) -> dict[int, Settings]:
+    """Return the groups whose flags are not the saved ones, each with its saved settings."""
+    return importers.translated(state, _target(own), {} if rename is None else rename).other_flags
+
+
 def _target(own: Listing) -> importers.Target:
     engine, request = own.engine, own.engine.request
     numbers = {
@@ -121,6 +127,7 @@ def _target(own: Listing) -> importers.Target:
     met = {id(parameter): name for name, parameter in request.parameters}
     by_group = [met[id(parameter)] for group in request.groups for parameter in group.parameters]
     return importers.Target(
+        request=request,
         entries=[entry for entry in engine.entries if entry.role is not Role.UNSAVED],
         groups={name: numbers[name] for name in by_group},
         order=list(numbers),
