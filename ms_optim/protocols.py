@@ -43,8 +43,27 @@ class SparseTable(Protocol):
     @property
     def weights(self) -> Parameter: ...
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether another layer holds the weights."""
+
+    def get_parameters(self) -> Iterator[Parameter]: ...
+
+
+def table_behind(parameter: object) -> SparseTable | None:
+    """Return the table that a Parameter is the handle or the weights of. A clone has none."""
+    table = getattr(parameter, "sparse_table", None)
+    is_own = table is not None and (parameter is table.handle or parameter is table.weights)
+    return table if is_own else None
+
 
 def table_of(parameter: object) -> SparseTable | None:
-    """Return the table that a Parameter is the handle of. A handle's clone has none."""
-    table = getattr(parameter, "sparse_table", None)
+    """Return the table that a Parameter is the handle of."""
+    table = table_behind(parameter)
     return table if table is not None and table.handle is parameter else None
+
+
+def names_of(parameter: Parameter) -> list[str]:
+    """Return the names that a pattern may know a Parameter by. A table has its handle's too."""
+    table = table_behind(parameter)
+    return [parameter.name] if table is None else [table.weights.name, table.handle.name]

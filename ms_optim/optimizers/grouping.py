@@ -1,7 +1,8 @@
 """Helpers that split parameters into groups.
 
 Each takes what an optimizer takes as `params` and returns the same, so they nest. The result ends
-with `order_params`: gradients keep the order of the list that the first helper was given.
+with `order_params`: gradients keep the order of the list that the first helper was given. A sparse
+embedding's handle counts as its table, with the table's name and shape.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from mindspore import nn
 
 from ms_optim.arguments import Params
 from ms_optim.language import Settings
+from ms_optim.protocols import names_of, table_behind
 from ms_optim.settings import checks
 from ms_optim.settings.groups import LR_SCALE, as_dicts
 
@@ -83,9 +85,8 @@ def group_no_decay(params: Params, also: str | Sequence[str] = ()) -> Groups:
         for pattern in checks.patterns("also", also)
         for each in _matching(pattern, parameters)
     }
-    return _split(
-        groups, parameters, lambda each: each.ndim < 2 or id(each) in named, {True: _NO_DECAY}
-    )
+    named |= {id(each) for each in parameters if len(_weights(each).shape) < 2}
+    return _split(groups, parameters, lambda each: id(each) in named, {True: _NO_DECAY})
 
 
 def group_by_depth(params: Params, layers: Iterable[str | nn.Cell], decay: float) -> Groups:
@@ -93,6 +94,7 @@ def group_by_depth(params: Params, layers: Iterable[str | nn.Cell], decay: float
 
     The last of `layers` gets `decay` times the rate, the one before it `decay ** 2`, and so on.
     Parameters in none of them, such as the head, keep the full rate. It works on schedules too.
+    A frozen Cell keeps its place, so freezing it changes no other layer's rate.
 
     Args:
         params: Parameters, or groups of them.
@@ -100,7 +102,8 @@ def group_by_depth(params: Params, layers: Iterable[str | nn.Cell], decay: float
         decay: The factor from one layer to the one before it.
 
     Raises:
-        ValueError: If a layer has none of the parameters, or two layers have the same one.
+        ValueError: If a layer that is not frozen has none of the parameters, a pattern matches
+            none, or two layers have the same one.
 
     Examples:
         >>> net = nn.SequentialCell(nn.Dense(2, 2), nn.Dense(2, 1))
@@ -132,22 +135,30 @@ def group_by_depth(params: Params, layers: Iterable[str | nn.Cell], decay: float
 
 def _parameters_of(name: str, layer: object, parameters: list[ms.Parameter]) -> list[ms.Parameter]:
     if isinstance(layer, str):
-        return _matching(checks.patterns(name, layer)[0], parameters)
+        advice = "; name a frozen layer by its Cell"
+        return _matching(checks.patterns(name, layer)[0], parameters, advice)
     if not isinstance(layer, nn.Cell):
         raise TypeError(f"{name} must be a Cell or a regular expression, got {layer!r}")
-    own = set(map(id, layer.get_parameters()))
-    found = [each for each in parameters if id(each) in own]
-    if not found:
+    own = {id(_weights(each)) for each in layer.get_parameters()}
+    found = [each for each in parameters if id(_weights(each)) in own]
+    if not found and (not own or layer.trainable_params()):
         raise ValueError(f"{name}, a {type(layer).__name__}, holds none of the parameters")
     return found
 
 
-def _matching(pattern: str, parameters: list[ms.Parameter]) -> list[ms.Parameter]:
-    found = [each for each in parameters if re.search(pattern, each.name)]
+def _weights(parameter: ms.Parameter) -> ms.Parameter:
+    table = table_behind(parameter)
+    return parameter if table is None else table.weights
+
+
+def _matching(pattern: str, parameters: list[ms.Parameter], advice: str = "") -> list[ms.Parameter]:
+    found = [each for each in parameters if any(re.search(pattern, n) for n in names_of(each))]
     if not found:
-        names = ", ".join(repr(each.name) for each in parameters[:_SHOWN])
+        names = ", ".join(repr(_weights(each).name) for each in parameters[:_SHOWN])
         more = f" and {len(parameters) - _SHOWN} more" if len(parameters) > _SHOWN else ""
-        raise ValueError(f"the pattern {pattern!r} matches no parameter; there are {names}{more}")
+        raise ValueError(
+            f"the pattern {pattern!r} matches no parameter; there are {names}{more}{advice}"
+        )
     return found
 
 
