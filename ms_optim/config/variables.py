@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 import mindspore as ms
 
 from ms_optim.config.pipeline import Pattern, Training
+from ms_optim.protocols import names_of
 
 _BIAS = re.compile(r".*/biases|(.*/)?bias$")
 _LISTS_OF_A_GROUP = ("params", "order_params")
@@ -21,10 +22,12 @@ class Variables:
         self._spellings: dict[str, set[str]] = {}
 
         def note(parameter: ms.Parameter) -> bool:
-            name = rename(parameter.name) if rename else parameter.name
-            if not isinstance(name, str):
-                raise TypeError(f"rename must return a str, got {name!r} for {parameter.name!r}")
-            self._spellings[parameter.name] = {name, name.replace(".", "/")}
+            spellings = self._spellings.setdefault(parameter.name, set())
+            for own in names_of(parameter):
+                name = rename(own) if rename else own
+                if not isinstance(name, str):
+                    raise TypeError(f"rename must return a str, got {name!r} for {own!r}")
+                spellings |= {name, name.replace(".", "/")}
             return True
 
         self._params = _filtered(params, note)
