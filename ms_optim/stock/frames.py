@@ -24,9 +24,26 @@ def _running(function: str) -> FrameType | None:
     return frame
 
 
-def may_be_differentiated() -> bool:
-    """Tell whether the caller runs under `grad`, or a graph is being compiled from it."""
-    return is_recording_gradients() or _running("compile") is not None
+def is_differentiated_eagerly() -> bool:
+    """Tell whether the caller runs under `grad`, and not for a graph that is being compiled."""
+    return is_recording_gradients() and _running("compile") is None
+
+
+def cell_taking_a_parameter(unless_with: ms.Parameter) -> ms.nn.Cell | None:
+    """Return the Cell that is being assigned a Parameter, or a list that lacks `unless_with`.
+
+    A ParameterTuple does not count: training steps and optimizers keep their weights in one.
+    """
+    if frame := _running("insert_param_to_cell"):
+        return frame.f_locals["self"] if frame.f_locals["check_name_contain_dot"] else None
+    frame = _running("_set_attr_for_parameter_in_list_or_tuple")
+    if frame is None or any(each is unless_with for each in frame.f_locals["value"]):
+        return None
+    return frame.f_locals["self"]
+
+
+def is_saving() -> bool:
+    return _running("save_checkpoint") is not None
 
 
 def is_exporting() -> bool:
