@@ -22,7 +22,7 @@ from ms_optim.backends.layout import Region
 from ms_optim.compiler.counts import COUNT, UPDATES
 from ms_optim.compiler.rows import FROZEN, SQUARES, TABLE_UPDATES, of_table
 from ms_optim.engine.step import DenseStep
-from ms_optim.protocols import Parameter, SparseTable
+from ms_optim.protocols import SparseTable, table_behind
 from ms_optim.settings.request import Request
 from ms_optim.state.entries import Role, StateEntry
 from ms_optim.state.scalars import Scalars
@@ -31,12 +31,27 @@ if TYPE_CHECKING:
     from ms_optim.engine.engine import Engine
 
 
+WINDOW_PREFIX = "accumulated_rows."
+
+
+class Receiver(Protocol):
+    """Takes a table's rows, and keeps those of an open window."""
+
+    def __call__(self, tickets: ms.Tensor) -> object: ...
+
+    def read_window(self) -> np.ndarray: ...
+
+    def check_window(self, key: str, lines: np.ndarray) -> None: ...
+
+    def write_window(self, lines: np.ndarray) -> None: ...
+
+
 @dataclass(frozen=True)
 class TableUpdate:
     """A table's parts of the step. They outlast a rebuild, with their state and open window."""
 
     variant: Hashable  # Of its rule.
-    receive: EagerCell  # `receive(tickets)` takes the rows, and writes their `SQUARES`.
+    receive: Receiver  # `receive(tickets)` takes the rows, and writes their `SQUARES`.
     update: EagerCell  # `update(applied)` moves them.
     backend: str
     entries: Sequence[StateEntry] = ()
@@ -59,11 +74,20 @@ class Table(SparseTable, Protocol):
 
     def plan(self, request: Request, position: int) -> TablePlan: ...
 
+    @property
     def all_rows(self) -> EagerCell:
-        """Return a Cell that turns a dense gradient of the table into tickets."""
+        """A Cell that turns a dense gradient of the table into tickets."""
 
 
 def plan_tables(request: Request) -> dict[int, TablePlan]:
+    for position in request.dense:
+        name, parameter = request.parameters[position]
+        if (table := table_behind(parameter)) is not None:
+            raise ValueError(
+                f"{name!r} is the embedding_table of a sparse embedding, whose lookups train it "
+                f"only through its handle; give this optimizer {table.handle.name!r} too, as "
+                "the embedding's trainable_params() lists it"
+            )
     return {at: cast(Table, table).plan(request, at) for at, table in request.tables.items()}
 
 
@@ -91,11 +115,28 @@ def entries_of_tables(
         )
 
 
-def _trainable(
-    handles: Sequence[Parameter], count: int, shapes: object, gradients: object
-) -> tuple[bool, ...]:
-    counted(gradients, count)
-    return tuple(each.requires_grad for each in handles)
+def windows_of_tables(engine: Engine) -> dict[str, Receiver]:
+    """Return what holds each table's accumulated rows, by its key in checkpoints."""
+    request = engine.request
+    tables = engine.tables.items() if request.options["accumulate"] > 1 else ()
+    return {WINDOW_PREFIX + request.parameters[at][0]: update.receive for at, update in tables}
+
+
+def _trainable(request: Request, shapes: object, gradients: object) -> tuple[bool, ...]:
+    """Tell which handles are trainable, and then which of the tied weights."""
+    counted(gradients, len(request.parameters))
+    for position, table in request.tables.items():
+        if table.is_shared and position not in request.tied.values() and table.handle.requires_grad:
+            raise ValueError(
+                f"another layer shares the embedding_table {table.weights.name!r}, but this "
+                "optimizer does not hold it, and would miss that layer's gradient; "
+                + (
+                    "a host table cannot be shared, so use sparse.Embedding"
+                    if table.has_own_rule
+                    else "build the optimizer from trainable_params() after tying the layers"
+                )
+            )
+    return tuple(request.parameters[at][1].requires_grad for at in (*request.tables, *request.tied))
 
 
 class StepWithTables(EagerCell):
@@ -106,7 +147,7 @@ class StepWithTables(EagerCell):
     def __init__(self, engine: Engine, dense_step: DenseStep) -> None:
         request = engine.request
         handles = [table.handle for table in request.tables.values()]
-        trainable = partial(_trainable, handles, len(request.parameters))
+        trainable = partial(_trainable, request)
         super().__init__(
             dense_step=dense_step,
             dense=tuple(request.dense),
@@ -115,7 +156,7 @@ class StepWithTables(EagerCell):
             updates=tuple(each.update for each in engine.tables.values()),
             squares=tuple(engine.scalars[of_table(SQUARES, at)] for at in engine.tables),
             tied=tuple(request.tied.items()),
-            posts=tuple(cast(Table, request.tables[at]).all_rows() for at in request.tied.values()),
+            posts=tuple(cast(Table, request.tables[at]).all_rows for at in request.tied.values()),
             no_tickets=ms.Tensor(np.zeros(handles[0].shape, np.float32)),
             frozen=ms.Tensor(np.array([FROZEN], memory.held_as("float64"))),
             trainable_in_graph=WhileCompiling(trainable),
@@ -124,15 +165,20 @@ class StepWithTables(EagerCell):
         )
 
     def construct(self, gradients: Sequence[ms.Tensor | None]) -> ms.Tensor:
-        return self.run(gradients, self.trainable_in_graph(gradients))
+        applied, updates = self.run(gradients, self.trainable_in_graph(gradients))
+        return ops.depend(applied, updates)
 
     def __call__(self, gradients: object) -> ms.Tensor:
-        return self.run(counted(gradients, self._count), self._trainable(None, gradients))
+        # Without `depend`, which outside a graph is a copy.
+        return self.run(counted(gradients, self._count), self._trainable(None, gradients))[0]
 
-    def run(self, gradients: Sequence[ms.Tensor | None], trainable: Sequence[bool]) -> ms.Tensor:
+    def run(
+        self, gradients: Sequence[ms.Tensor | None], trainable: Sequence[bool]
+    ) -> tuple[ms.Tensor, list[ms.Tensor]]:
+        """Return whether the step applied, and what each table's update gave."""
         for number in range(len(self.tied)):  # MindSpore 2.7 loses a Cell in a nested tuple.
             table, handle = self.tied[number]
-            if gradients[table] is not None:
+            if gradients[table] is not None and trainable[len(self.handles) + number]:
                 tickets = self.no_tickets if gradients[handle] is None else gradients[handle]
                 tickets = tickets + self.posts[number](gradients[table])
                 gradients = with_item(gradients, handle, tickets)
@@ -142,6 +188,4 @@ class StepWithTables(EagerCell):
             if not trainable[number]:
                 ops.assign(self.squares[number], self.frozen)
         applied = self.dense_step(tuple([gradients[position] for position in self.dense]))
-        for number in range(len(self.handles)):
-            applied = ops.depend(applied, self.updates[number](applied))
-        return applied
+        return applied, [self.updates[number](applied) for number in range(len(self.handles))]

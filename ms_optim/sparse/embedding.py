@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import copy
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import mindspore as ms
@@ -16,35 +13,31 @@ from mindspore.common.initializer import initializer
 
 from ms_optim import devices
 from ms_optim._mindspore import own_parameters
-from ms_optim.backends import cuda, memory
+from ms_optim.backends import memory
 from ms_optim.backends.fallback import fused_or_none
-from ms_optim.backends.fused.launch import PythonLaunch
 from ms_optim.backends.generated import EagerCell
 from ms_optim.compiler.codecs import Plain
 from ms_optim.language.nodes import Level, Slot
-from ms_optim.protocols import table_of
+from ms_optim.protocols import table_behind
 from ms_optim.settings import checks
 from ms_optim.settings.options import requested_backend
 from ms_optim.settings.request import Request
-from ms_optim.sparse.batches import id_array
-from ms_optim.sparse.callbacks import python_op
 from ms_optim.sparse.device_mailbox import DeviceMailbox
 from ms_optim.sparse.host import HostTable
-from ms_optim.sparse.mailbox import TICKETS, Mailbox
+from ms_optim.sparse.lookups import AllRows, DeviceRows, HostRows, Tracked, TrackedTable
+from ms_optim.sparse.mailbox import Mailbox
 from ms_optim.sparse.pages import copy_of
-from ms_optim.sparse.rows.updates import gather_rows
 from ms_optim.sparse.table import weight_array
 from ms_optim.sparse.table_step import DevicePlan, HostPlan
+from ms_optim.sparse.tickets import AT_REST, TICKETS
+from ms_optim.sparse.weights import DeviceWeights, HostWeights, Weights
 from ms_optim.state.entries import StateEntry
 from ms_optim.state.views import StateView
-from ms_optim.stock.frames import may_be_differentiated
+from ms_optim.stock.frames import is_differentiated_eagerly
 
-_INTEGERS = (ms.int32, ms.int64)
-_Marks = tuple[bool, list[tuple[str, bool]]]  # The mode, and each Parameter's name and flag.
-
-
-def _call(maker: Callable[[], Lookups]) -> Lookups:
-    return maker()
+# Made at their first use, because the device may be chosen after the network is built.
+_FOR_LOOKUPS, _FOR_DENSE_USES = ("_mailbox", "_rows", "_tracked"), ("all_rows", "_tracked_table")
+_State = tuple[object, dict[str, Any]]  # As a Cell pickles.
 
 
 def split(params: Iterable[ms.Parameter]) -> tuple[list[ms.Parameter], list[ms.Parameter]]:
@@ -61,159 +54,60 @@ def split(params: Iterable[ms.Parameter]) -> tuple[list[ms.Parameter], list[ms.P
     """
     listed = list(params)
     return (
-        [each for each in listed if table_of(each) is not None],
-        [each for each in listed if table_of(each) is None],
+        [each for each in listed if table_behind(each) is not None],
+        [each for each in listed if table_behind(each) is None],
     )
 
 
-def _indices(ids: ms.Tensor) -> ms.Tensor:
-    return ids if ids.dtype in _INTEGERS else ops.cast(ids, ms.int64)
+class _WholeTable(property):
+    """The attribute `embedding_table`. Where it may be differentiated, it depends on the handle.
 
+    A graph compiles the property's function.
+    """
 
-class Post(EagerCell):
-    """Leaves a lookup's gradient rows in the mailbox, and gives their ticket."""
-
-    def __init__(self, mailbox: Mailbox) -> None:
-        if isinstance(mailbox, DeviceMailbox):
-            op = PythonLaunch(mailbox.queue_post, (), [((TICKETS,), "float32")], ordered=False)
-        else:
-            op = python_op(mailbox.post, (TICKETS,), ms.float32)
-        super().__init__(op=op, _mailbox=mailbox)
-
-    def construct(self, ids: ms.Tensor, gradients: ms.Tensor, handle: ms.Tensor) -> ms.Tensor:
-        if not ops.isconstant(ids.shape):
-            raise ValueError(
-                "a sparse embedding cannot be trained in a graph of dynamic shapes; "
-                "pad the ids to one shape"
-            )
-        if ids.size == 0:  # The op cannot take empty tensors.
-            return ops.zeros_like(handle)
-        wide = gradients if gradients.dtype == ms.float32 else ops.cast(gradients, ms.float32)
-        return self.op(_indices(ids), wide, handle)
-
-    def __call__(self, *tensors: ms.Tensor) -> ms.Tensor:
-        if isinstance(self._mailbox, DeviceMailbox):
-            return self.construct(*tensors)
-        return ms.Tensor.from_numpy(self._mailbox.post(*map(memory.to_numpy, tensors)))
-
-
-class _AllRows(EagerCell):
-    """Posts the gradient of a table's dense uses as one more lookup, of every row."""
-
-    def __init__(self, embedding: Lookups) -> None:
-        ids = ms.Tensor(np.arange(embedding.vocab_size, dtype=np.int32))
-        super().__init__(post=Post(embedding._mailbox), ids=ids, handle=embedding.handle)
-
-    def construct(self, gradient: ms.Tensor) -> ms.Tensor:
-        return self.post(self.ids, gradient, self.handle)
-
-
-class _Tracked(nn.Cell):
-    """Makes rows depend on the handle."""
-
-    def __init__(self, mailbox: Mailbox) -> None:
-        super().__init__(auto_prefix=False)
-        self.__dict__["post"] = Post(mailbox)
-
-    def construct(self, rows: ms.Tensor, ids: ms.Tensor, handle: ms.Tensor) -> ms.Tensor:
-        return rows
-
-    def bprop(
-        self, rows: ms.Tensor, ids: ms.Tensor, handle: ms.Tensor, out: ms.Tensor, dout: ms.Tensor
-    ) -> tuple[ms.Tensor, ...]:
-        return dout, ids, self.post(ids, dout, handle)  # The first two lead nowhere.
-
-
-class _DeviceRows(EagerCell):
-    """Uses MindSpore's Gather, or on a GPU our own: a wrong id would stop that one's device."""
-
-    def __init__(self, table: ms.Parameter, mailbox: Mailbox) -> None:
-        (rows, width), launch = table.shape, None
-        if isinstance(mailbox, DeviceMailbox):
-            launch = PythonLaunch(mailbox.queue_gather, [table], lambda ids: (*ids, width))
-        is_cuda = devices.current().is_cuda
-        super().__init__(table=table, rows=rows, width=width, launch=launch, clips=is_cuda)
-
-    def construct(self, ids: ms.Tensor, training: bool) -> ms.Tensor:
-        if ops.isconstant(ids.shape) and ids.size == 0:  # On GPU, Select cannot take none.
-            return ops.zeros((*ids.shape, self.width), ms.float32)
-        if self.launch is not None and ops.isconstant(ids.shape) and ids.dtype in _INTEGERS:
-            return self.launch(ids)
-        if self.clips:  # The backward pass reports a wrong id.
-            return ops.gather(self.table, ops.clamp(ids, 0, self.rows - 1), 0)
-        # Gather would count a negative id from the end; this far below, it fails.
-        return ops.gather(self.table, ops.select(ids < 0, ids - self.rows, ids), 0)
-
-    def __call__(self, ids: ms.Tensor, training: bool) -> ms.Tensor:
-        is_usual = isinstance(ids, ms.Tensor) and ids.dtype in _INTEGERS and ids.size
-        if self.launch is None or not is_usual:
-            return gather_rows(self.table, id_array(ids, self.rows))
-        if devices.is_on_host(ids):  # Here a wrong one can be reported at once.
-            id_array(ids, self.rows)
-        return self.launch(ids)
-
-
-class _ReportingTable(ms.Parameter, ms.Tensor):
-    """Reading it waits for the GPU, and so can raise what the last steps found."""
-
-    _mailbox: DeviceMailbox
-
-    def asnumpy(self) -> np.ndarray:
-        weights = ms.Tensor.asnumpy(self)
-        cuda.synchronize()
-        self._mailbox.raise_fault()
-        return weights
-
-
-class _HostRows(EagerCell):
-    def __init__(self, table: HostTable) -> None:
-        def shape(ids: list[int]) -> list[int]:
-            return [*ids, width]
-
-        width = table.shape[1]
-        super().__init__(
-            _table=table,
-            width=width,
-            at_once=python_op(table.gather, shape, ms.float32, ordered=True),
-            flushed=python_op(self._gather_flushed, shape, ms.float32, ordered=True),
-        )
-
-    def _gather_flushed(self, ids: np.ndarray) -> np.ndarray:
-        self._table.flush()
-        return self._table.gather(ids)
-
-    def construct(self, ids: ms.Tensor, training: bool) -> ms.Tensor:
-        if ids.size == 0:
-            return ops.zeros((*ids.shape, self.width), ms.float32)
-        return self.at_once(ids) if training else self.flushed(ids)
-
-    def __call__(self, ids: ms.Tensor, training: bool) -> ms.Tensor:
-        return ms.Tensor.from_numpy((self._table.gather if training else self._gather_flushed)(ids))
+    def __get__(self, embedding: Lookups | None, owner: type | None = None) -> Any:
+        if embedding is None:
+            return self
+        return embedding._whole_table() if is_differentiated_eagerly() else embedding.weights
 
 
 class Lookups(nn.Cell):
     """What both kinds of embedding do. `handle` stands for the table among trainable Parameters."""
 
+    def __init_subclass__(cls) -> None:
+        cls.embedding_table = _WholeTable(cls._whole_table)  # A graph misses inherited properties.
+
     def _connect(self, shape: tuple[int, ...], padding_idx: int | None) -> None:
         self.vocab_size, self.embedding_size = shape
         self.padding_idx = padding_idx
-        self.handle = ms.Parameter(ms.Tensor(np.zeros(TICKETS, np.float32)), name="handle")
+        self.handle = ms.Parameter(ms.Tensor(np.full(TICKETS, AT_REST, np.float32)), name="handle")
         self.handle.sparse_table = self
 
     @property
-    def weights(self) -> ms.Parameter:
+    def weights(self) -> Weights:
         return own_parameters(self)["embedding_table"]
 
-    def all_rows(self) -> EagerCell:
-        return _AllRows(self)
+    @property
+    def is_shared(self) -> bool:
+        """Whether another layer holds the weights."""
+        return bool(self.weights.sharers)
 
     def __getattr__(self, name: str) -> Any:
-        # Made at their first use, because the device may be chosen after the network is built.
-        if name in ("_mailbox", "_rows", "_tracked"):
+        if name not in (*_FOR_LOOKUPS, *_FOR_DENSE_USES):
+            return super().__getattr__(name)
+        if (owner := self.handle.sparse_table) is not self:
+            return getattr(owner, name)
+        if name in _FOR_LOOKUPS:
             mailbox, rows = self._parts()
-            self.__dict__.update(_mailbox=mailbox, _rows=rows, _tracked=_Tracked(mailbox))
-            return self.__dict__[name]
-        return super().__getattr__(name)
+            self.__dict__.update(_mailbox=mailbox, _rows=rows, _tracked=Tracked(mailbox))
+        else:
+            all_rows = AllRows(self._mailbox, self.handle)
+            self.__dict__.update(all_rows=all_rows, _tracked_table=TrackedTable(all_rows))
+        return self.__dict__[name]
+
+    def _whole_table(self) -> ms.Tensor:
+        """Give all rows, such that their gradient goes to the handle."""
+        raise NotImplementedError
 
     def _parts(self) -> tuple[Mailbox, EagerCell]:
         """Make the mailbox in which gradient rows wait, and the Cell that looks rows up."""
@@ -229,24 +123,10 @@ class Lookups(nn.Cell):
         """
         return self._mailbox.joined(self._mailbox.collect(memory.to_numpy(gradient)))
 
-    def _maker(self) -> Callable[[], Lookups]:
-        """What builds it again."""
-        raise NotImplementedError
-
-    def __reduce_ex__(self, protocol: object) -> tuple[object, tuple[object, ...], _Marks]:
-        marks = [(each.name, each.requires_grad) for each in self.get_parameters()]
-        return _call, (self._maker(),), (self.training, marks)
-
-    def __setstate__(self, state: _Marks) -> None:
-        self.set_train(state[0])
-        for parameter, (name, requires_grad) in zip(self.get_parameters(), state[1]):
-            parameter.name, parameter.requires_grad = name, requires_grad
-
-    def __deepcopy__(self, memo: dict[int, object]) -> Lookups:
-        twin = copy.deepcopy(self._maker(), memo)()
-        twin.__setstate__(self.__reduce_ex__(None)[2])
-        memo.update({id(a): b for a, b in zip(self.get_parameters(), twin.get_parameters())})
-        return twin
+    def __getstate__(self) -> _State:
+        base, attributes = super().__getstate__()
+        parts = (*_FOR_LOOKUPS, *_FOR_DENSE_USES)
+        return base, {name: each for name, each in attributes.items() if name not in parts}
 
     def extend_repr(self) -> str:
         return f"vocab_size={self.vocab_size}, embedding_size={self.embedding_size}"
@@ -264,7 +144,8 @@ class Embedding(Lookups):
     """A float32 table on the device. `embedding(ids)` has the shape `ids.shape + (width,)`.
 
     This library's optimizers update only the rows that were looked up. The weights are the
-    Parameter `embedding_table`, as in `mindspore.nn.Embedding`. It takes no `use_one_hot`.
+    Parameter `embedding_table`, as in `mindspore.nn.Embedding`. Other layers can share it, and
+    `embedding_table.requires_grad = False` freezes it. The layer takes no `use_one_hot`.
 
     One gradient holds up to 1,023 lookups into a table, each of any size. In a graph, that size
     cannot be dynamic.
@@ -302,8 +183,42 @@ class Embedding(Lookups):
             raise ValueError(f"embedding_table must have shape {shape}, got {weights.shape}")
         if padding_idx is not None:
             weights[padding_idx] = 0
-        self.embedding_table = memory.parameter_over(weights, "embedding_table")
+        own_parameters(self)["embedding_table"] = memory.parameter_over(weights, "embedding_table")
         self._connect(shape, padding_idx)
+        DeviceWeights.make(self.weights, self, is_dense=False)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name != "embedding_table" or not isinstance(value, ms.Parameter):
+            super().__setattr__(name, value)
+        elif value is not self.weights:
+            self._replace_weights(value)
+
+    def _replace_weights(self, weights: ms.Parameter) -> None:
+        """Take new weights, or another layer's. A sparse embedding's come with its handle."""
+        shape, other = self.weights.shape, table_behind(weights)
+        if (weights.shape, weights.dtype) != (shape, ms.float32):
+            raise ValueError(
+                f"embedding_table must be float32 of shape {shape}, "
+                f"got {weights.dtype} of shape {weights.shape}"
+            )
+        if other is not None:
+            if not isinstance(other, Embedding) or other.padding_idx != self.padding_idx:
+                raise ValueError(
+                    "two embeddings can share an embedding_table only if both are "
+                    "sparse.Embedding, with the same padding_idx"
+                )
+            own_parameters(self).update(embedding_table=weights, handle=other.handle)
+        else:
+            self.insert_param_to_cell("embedding_table", weights.init_data())
+            name = self.handle.name
+            self._connect(shape, self.padding_idx)  # The old handle may be another embedding's too.
+            self.handle.name, self.handle.requires_grad = name, weights.requires_grad
+            DeviceWeights.make(weights, self, is_dense=True)  # Another layer may hold it.
+        for part in (*_FOR_LOOKUPS, *_FOR_DENSE_USES):
+            self.__dict__.pop(part, None)
+
+    def _whole_table(self) -> ms.Tensor:
+        return self._tracked_table(self.weights, self.handle)
 
     def _parts(self) -> tuple[Mailbox, EagerCell]:
         table, device = self.weights, devices.current()
@@ -312,27 +227,23 @@ class Embedding(Lookups):
             lambda: DeviceMailbox(table.shape, self.padding_idx, device.stream()),
         ) or Mailbox(table.shape, self.padding_idx)
         if isinstance(mailbox, DeviceMailbox):
-            table.__class__, table._mailbox = _ReportingTable, mailbox
-        return mailbox, _DeviceRows(table, mailbox)
-
-    def __getattr__(self, name: str) -> Any:
-        found = super().__getattr__(name)
-        if name == "embedding_table" and not found.requires_grad and may_be_differentiated():
-            warnings.warn(
-                f"{found.name} gets no gradient from a use outside its lookups, unless its "
-                "requires_grad is set before trainable_params() is called",
-                stacklevel=2,
-            )
-        return found
+            table.mailbox = mailbox
+        return mailbox, DeviceRows(table, mailbox)
 
     def plan(self, request: Request, position: int) -> DevicePlan:
         return DevicePlan(self.weights, self._mailbox, request, position)
 
-    def _maker(self) -> Callable[[], Embedding]:
-        weights = self.weights.asnumpy()
-        return partial(
-            Embedding, *weights.shape, embedding_table=weights, padding_idx=self.padding_idx
-        )
+    def __getstate__(self) -> _State:
+        """Its Parameters are copied as plain ones, once for all the layers that hold them."""
+        base, attributes = super().__getstate__()
+        return base, {**attributes, "_is_dense": self.weights.is_dense}
+
+    def __setstate__(self, state: _State) -> None:
+        is_dense = state[1].pop("_is_dense")
+        super().__setstate__(state)
+        if not isinstance(self.weights, Weights):
+            self.handle.sparse_table = self
+            DeviceWeights.make(self.weights, self, is_dense)
 
 
 @dataclass(frozen=True)
@@ -360,7 +271,8 @@ class HostEmbedding(Lookups):
     """Lookups into a `HostTable`: only the rows that a step uses reach the device.
 
     The optimizer hands the gradient rows to `table.update`, so the rule and its settings are the
-    table's own. Unless the Cell is in training mode, a lookup waits for pending updates. The
+    table's own. Its group's `"lr"` takes the place of the table's rate, and other settings there
+    are refused. Unless the Cell is in training mode, a lookup waits for pending updates. The
     network's checkpoints hold the weights, as `embedding_table`, and the table's state.
 
     Args:
@@ -382,25 +294,50 @@ class HostEmbedding(Lookups):
         if not isinstance(table, HostTable):
             raise TypeError(f"table must be a HostTable, got {type(table).__name__}")
         self.__dict__["table"] = table
-        rule = table._rule
+        self._show_arrays()
+        self._connect(table.shape, _checked_padding(padding_idx, table.shape[0]))
+        HostWeights.make(self.weights, self, is_dense=False)
+
+    def _show_arrays(self) -> None:
+        table, rule = self.table, self.table._rule
         for name, slot in zip(
             (*rule.names, "step"), (*rule.slots, Slot("step", Level.TENSOR, "int64"))
         ):
-            key, place = (
-                "embedding_table" if name == "weights" else f"table_{name}",
-                _HostArray(table, name),
+            key = "embedding_table" if name == "weights" else f"table_{name}"
+            shape, places = table._saved_array(name).shape, {slot: _HostArray(table, name)}
+            entry = StateEntry("", key, name, shape, Plain(slot), places)
+            own_parameters(self)[key] = StateView.onto(entry)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "embedding_table" and isinstance(value, ms.Parameter):
+            raise TypeError(
+                "the embedding_table of a HostEmbedding lies on the host, and cannot be replaced; "
+                "write to it with set_data, or use sparse.Embedding for tied weights"
             )
-            entry = StateEntry(
-                "", key, name, table._saved_array(name).shape, Plain(slot), {slot: place}
-            )
-            self.insert_param_to_cell(key, StateView.onto(entry))
-        self._connect(table.shape, _checked_padding(padding_idx, table.shape[0]))
+        super().__setattr__(name, value)
+
+    def _whole_table(self) -> ms.Tensor:
+        return self.construct(self.all_rows.ids)
 
     def _parts(self) -> tuple[Mailbox, EagerCell]:
-        return Mailbox(self.table.shape, self.padding_idx), _HostRows(self.table)
+        return Mailbox(self.table.shape, self.padding_idx), HostRows(self.table)
 
     def plan(self, request: Request, position: int) -> HostPlan:
         return HostPlan(self.table, self._mailbox, request, position)
 
-    def _maker(self) -> Callable[[], HostEmbedding]:
-        return partial(HostEmbedding, self.table, padding_idx=self.padding_idx)
+    def __getstate__(self) -> _State:
+        """The table holds what the views show, so only their names are copied."""
+        base, attributes = super().__getstate__()
+        listed = own_parameters(self)
+        names = {key: each.name for key, each in listed.items() if isinstance(each, StateView)}
+        kept = {key: None if key in names else each for key, each in listed.items()}
+        return base, {**attributes, "_params": kept, "_names": names}
+
+    def __setstate__(self, state: _State) -> None:
+        names = state[1].pop("_names")
+        super().__setstate__(state)
+        self._show_arrays()
+        for key, name in names.items():
+            own_parameters(self)[key].name = name
+        self.handle.sparse_table = self
+        HostWeights.make(self.weights, self, is_dense=False)

@@ -173,21 +173,25 @@ class HostTable(Table):
 
     def update(self, ids: Ids, gradients: object) -> None:
         """Apply the rule once to each row in `ids`, given a gradient row for each id."""
+        self._update_at(None, ids, gradients)
+
+    def _update_at(self, rate: float | None, ids: Ids, gradients: object) -> None:
+        """Update at this rate, or with None at the table's own."""
         ids, gradients = id_array(ids, self.shape[0]), gradient_array(gradients)
         check_gradients(gradients.shape, ids, self.shape[1])
         if self._staleness:
-            self._backlog.submit(self._apply, ids.copy(), gradients.copy())
+            self._backlog.submit(self._apply, ids.copy(), gradients.copy(), rate)
             self._backlog.shorten_to(self._staleness)
         else:
             self.flush()
-            self._apply(ids, gradients)
+            self._apply(ids, gradients, rate)
 
     def flush(self) -> None:
         """Wait until every update that this process has asked for is in the table."""
         self._backlog.shorten_to(0)
 
-    def _apply(self, ids: np.ndarray, gradients: np.ndarray) -> None:
-        self._set_inputs()
+    def _apply(self, ids: np.ndarray, gradients: np.ndarray, rate: float | None) -> None:
+        self._set_inputs(rate)
         if isinstance(self._kernel, HostKernel):
             self._kernel.update(*self._places, ids, gradients.ctypes.data)
         else:

@@ -2,40 +2,33 @@
 
 A gradient has its Parameter's shape, and MindSpore drops or reorders a backward pass's writes to
 other Parameters. So a lookup's backward leaves its rows here, and gives a small Parameter, the
-*handle*, a one-hot gradient: the ticket for them. Autodiff adds the tickets of several lookups,
+*handle*, a gradient that is the ticket for them. Autodiff adds the tickets of several lookups,
 which orders the optimizer after all of them, and scaling that gradient scales the rows.
 """
 
 from __future__ import annotations
 
-import itertools
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from ms_optim.sparse.batches import gradient_array, id_array
+from ms_optim.sparse.tickets import MOVED, SLOTS, factors_in, ticket_for
 
-TICKETS = 1024
 # Steps that unclaimed rows are kept for. A graph of several steps may post a later one's early.
 PATIENCE = 32
 DENSE_OPTIMIZER = (
     "an optimizer from outside ms_optim was given a sparse embedding, and cannot train it; "
     "use one of ms_optim's, and build the network again"
 )
-TOO_MANY = (
-    f"one gradient holds at most {TICKETS - 1} lookups into a table; look up many ids at once"
-)
+TOO_MANY = f"one gradient holds at most {SLOTS} lookups into a table; look up many ids at once"
 GONE = (
     "the rows of this gradient are gone; a sparse embedding's gradient can be used "
     f"once, and within {PATIENCE} steps"
 )
 
 Batch = tuple[np.ndarray, np.ndarray]  # Ids, and a gradient row for each.
-
-
-def check_tickets(shape: tuple[int, ...]) -> None:
-    if shape != (TICKETS,):
-        raise ValueError(f"a sparse embedding's gradient has shape {(TICKETS,)}, got {shape}")
 
 
 @dataclass
@@ -47,44 +40,47 @@ class Letter:
 
 class Mailbox:
     def __init__(self, shape: tuple[int, ...], padding_id: int | None) -> None:
-        self._shape, self._padding_id = shape, padding_id
+        self.shape, self._padding_id = shape, padding_id
         self._letters: dict[int, Letter] = {}
-        self._numbers = itertools.count()
-        self._collections = 0
+        self._posts = self._collections = 0
+        self._earlier_posts = 0  # Those before the last collection.
 
     def post(self, ids: np.ndarray, gradients: np.ndarray, handle: np.ndarray) -> np.ndarray:
         """Keep a copy of one lookup's gradient rows, and give their ticket."""
-        if handle.any():
+        if not abs(handle.item(-1)) < MOVED:
             raise RuntimeError(DENSE_OPTIMIZER)
-        ids = id_array(ids, self._shape[0]).reshape(-1)
-        gradients = gradient_array(gradients).reshape(-1, self._shape[1])
+        ids = id_array(ids, self.shape[0]).reshape(-1)
+        gradients = gradient_array(gradients).reshape(-1, self.shape[1])
         if self._padding_id is None:
             ids, gradients = ids.copy(), gradients.copy()
         else:
             ids, gradients = ids[ids != self._padding_id], gradients[ids != self._padding_id]
-        slot = next(self._numbers) % TICKETS
+        slot = self._posts % SLOTS
+        self._posts += 1
         self._letters[slot] = Letter(self._collections, ids, gradients)
-        ticket = np.zeros(TICKETS, np.float32)
-        ticket[slot] = 1
-        return ticket
+        return ticket_for(slot, bool(np.isfinite(gradients).all()))
+
+    def _count_collection(self) -> bool:
+        """Return whether there were more posts than slots since the last one."""
+        is_crowded = self._posts - self._earlier_posts > SLOTS
+        self._collections, self._earlier_posts = self._collections + 1, self._posts
+        return is_crowded
 
     def collect(self, tickets: np.ndarray) -> list[Batch]:
         """The ids and gradient rows of each lookup."""
-        check_tickets(tickets.shape)
-        claimed = tickets.nonzero()[0].tolist()
-        if len(claimed) == TICKETS and np.isnan(tickets).any():  # Zeros that were scaled by inf.
-            claimed = [slot for slot in claimed if slot in self._letters]
-        elif len(claimed) == TICKETS:
+        claimed, is_crowded = factors_in(tickets), self._count_collection()
+        if any(map(math.isnan, claimed.values())):  # Zeros that were scaled by inf claim nothing.
+            claimed = {slot: claimed[slot] for slot in claimed if slot in self._letters}
+        elif len(claimed) == SLOTS and is_crowded:
             raise RuntimeError(TOO_MANY)
         elif any(slot not in self._letters for slot in claimed):
             raise RuntimeError(GONE)
         lookups = []
-        for slot in claimed:
+        for slot, factor in claimed.items():
             letter = self._letters.pop(slot)
-            if tickets[slot] != 1:
-                letter.gradients *= tickets[slot]
+            if factor != 1:
+                letter.gradients *= np.float32(factor)
             lookups.append((letter.ids, letter.gradients))
-        self._collections += 1
         for slot, letter in list(self._letters.items()):
             if self._collections - letter.posted_at >= PATIENCE:
                 del self._letters[slot]
@@ -94,6 +90,6 @@ class Mailbox:
         """Several lookups as one."""
         if len(lookups) == 1:
             return lookups[0]
-        nothing = np.zeros(0, np.int64), np.zeros((0, self._shape[1]), np.float32)
+        nothing = np.zeros(0, np.int64), np.zeros((0, self.shape[1]), np.float32)
         ids, gradients = zip(nothing, *lookups)
         return np.concatenate(ids), np.concatenate(gradients)

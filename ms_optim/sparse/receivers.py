@@ -7,19 +7,26 @@ import numpy as np
 from mindspore import ops
 
 from ms_optim import devices
+from ms_optim._mindspore import wait_for_queued_ops
 from ms_optim.backends import cuda, memory, transfer
 from ms_optim.backends.fused.launch import PythonLaunch
 from ms_optim.backends.fused.launcher import Buffer
 from ms_optim.backends.generated import EagerCell
+from ms_optim.checkpoints.saved import StateError
 from ms_optim.sparse.batches import Waiting, summed_batch
 from ms_optim.sparse.callbacks import python_op
 from ms_optim.sparse.device_mailbox import DeviceMailbox
-from ms_optim.sparse.mailbox import Mailbox, check_tickets
+from ms_optim.sparse.mailbox import Batch, Mailbox
 from ms_optim.sparse.rows.grouping import Grouping
+from ms_optim.sparse.tickets import check_tickets
 from ms_optim.state.scalars import Scalars
 
 
-class _Receiver(EagerCell):
+class Receiver(EagerCell):
+    """Takes a table's rows in each call, and keeps them until the accumulation window closes."""
+
+    _mailbox: Mailbox
+
     def __init__(
         self, squares: ms.Parameter, accumulate: int, scalars: Scalars, **more: object
     ) -> None:
@@ -32,8 +39,38 @@ class _Receiver(EagerCell):
             **more,
         )
 
+    def _open_lookups(self) -> list[Batch]:
+        raise NotImplementedError
 
-class HostReceiver(_Receiver):
+    def _reopen(self, batch: Batch) -> None:
+        raise NotImplementedError
+
+    def read_window(self) -> np.ndarray:
+        """Return the open window in float64: each id, followed by its gradient row.
+
+        The first line has the id -1 and stands for nothing, so that the array is never empty.
+        """
+        ids, rows = self._mailbox.joined(self._open_lookups() if self.calls.asnumpy() else [])
+        lines = np.zeros((1 + ids.size, 1 + rows.shape[1]))
+        lines[0, 0], lines[1:, 0], lines[1:, 1:] = -1, ids, rows
+        return lines
+
+    def check_window(self, key: str, lines: np.ndarray) -> None:
+        height, width = self._mailbox.shape
+        if lines.ndim != 2 or lines.shape[1] != 1 + width or lines.dtype != np.float64:
+            raise StateError(
+                f"{key!r} must be float64 of shape (n, {1 + width}), "
+                f"got {lines.dtype} of shape {lines.shape}"
+            )
+        ids = lines[1:, 0]
+        if not np.all((ids >= 0) & (ids < height) & (ids == ids.round())):
+            raise StateError(f"the first column of {key!r} must hold ids from 0 to {height - 1}")
+
+    def write_window(self, lines: np.ndarray) -> None:
+        self._reopen((lines[1:, 0].astype(np.int64), lines[1:, 1:].astype(np.float32, order="C")))
+
+
+class HostReceiver(Receiver):
     """Leaves the batch in `waiting`."""
 
     def __init__(
@@ -64,6 +101,13 @@ class HostReceiver(_Receiver):
         if self._needs_norm or self.squares.asnumpy().item():  # Or it is 0 already.
             transfer.write(self.squares, squares)
 
+    def _open_lookups(self) -> list[Batch]:
+        return self._window
+
+    def _reopen(self, batch: Batch) -> None:
+        wait_for_queued_ops()
+        self._window[:] = [batch]
+
     def _receive(self, tickets: np.ndarray, calls: np.ndarray | int) -> np.ndarray:
         calls = np.asarray(calls).item() if self._accumulate > 1 else 0
         lookups = self._mailbox.collect(tickets)
@@ -77,8 +121,10 @@ class HostReceiver(_Receiver):
             return np.array([np.square(summed_batch(ids, gradients)[1]).sum()], self._wide)
 
 
-class DeviceReceiver(_Receiver):
+class DeviceReceiver(Receiver):
     """Leaves the batch in `grouping`."""
+
+    _mailbox: DeviceMailbox
 
     def __init__(
         self,
@@ -98,6 +144,13 @@ class DeviceReceiver(_Receiver):
     def construct(self, tickets: ms.Tensor) -> ms.Tensor:
         wide = tickets if tickets.dtype == ms.float32 else ops.cast(tickets, ms.float32)
         return self.launch(wide)
+
+    def _open_lookups(self) -> list[Batch]:
+        return self._mailbox.read_window(self._window)
+
+    def _reopen(self, batch: Batch) -> None:
+        wait_for_queued_ops()
+        self._mailbox.write_window(self._window, batch, devices.current().stream())
 
     def _receive(self, buffers: list[Buffer], stream: int | None) -> None:
         calls, veto, squares, tickets, _ = buffers

@@ -52,15 +52,16 @@ class Table:
     def __init__(
         self, shape: tuple[int, ...], optimizer: type, backend: str, given: Mapping[str, object]
     ) -> None:
-        self.shape = shape
+        self.shape, self._optimizer = shape, optimizer
         self._requested = requested_backend(backend)
         settings = _checked_settings(optimizer, given, TableForm("table", shape))
         declaration = declaration_of("optimizer", optimizer)
         self._rule = row_rule(declaration, settings, shape, declaration.stock.is_lazy is True)
         numbers = {**settings, "t": lambda step: step + 1}
         sources = [numbers[name] for name in self._rule.inputs]
-        self._inputs = np.array([0.0 if callable(each) else each for each in sources], np.float64)
+        self._fixed = np.array([0.0 if callable(each) else each for each in sources], np.float64)
         self._changing = [(index, each) for index, each in enumerate(sources) if callable(each)]
+        self._inputs = self._fixed.copy()
 
     @property
     def step(self) -> int:
@@ -79,9 +80,12 @@ class Table:
     def _put_back(self, arrays: list[np.ndarray]) -> None:
         """Keep the changes made to `_arrays_on_host()`."""
 
-    def _set_inputs(self) -> None:
+    def _set_inputs(self, rate: float | None = None) -> None:
+        self._inputs[:] = self._fixed
         for index, schedule in self._changing:
             self._inputs[index] = schedule(int(self._count[0]))
+        if rate is not None and "lr" in (names := self._rule.inputs):
+            self._inputs[names.index("lr")] = rate
 
     def _named_arrays(self) -> dict[str, np.ndarray]:
         self.flush()

@@ -15,6 +15,8 @@ from ms_optim.backends.generated import EagerCell
 from ms_optim.backends.layout import Region
 from ms_optim.compiler.rows import APPLIED, GRADIENT_FACTOR, SQUARES, of_table, step_input
 from ms_optim.engine.tables import TableUpdate
+from ms_optim.settings.groups import Group
+from ms_optim.settings.options import MODIFIERS
 from ms_optim.settings.request import Request, variant_of
 from ms_optim.sparse.batches import Waiting
 from ms_optim.sparse.callbacks import python_op
@@ -22,7 +24,7 @@ from ms_optim.sparse.device_mailbox import DeviceMailbox
 from ms_optim.sparse.host import HostTable
 from ms_optim.sparse.mailbox import Mailbox
 from ms_optim.sparse.pages import first_state
-from ms_optim.sparse.receivers import DeviceReceiver, HostReceiver
+from ms_optim.sparse.receivers import DeviceReceiver, HostReceiver, Receiver
 from ms_optim.sparse.rows.primitive import PrimitiveUpdate
 from ms_optim.sparse.rows.rule import row_rule
 from ms_optim.sparse.rows.updates import FusedUpdate, update_for
@@ -30,6 +32,37 @@ from ms_optim.state.entries import StateEntry, role_and_aliases
 from ms_optim.state.scalars import Scalars
 
 _NOT_FOR_TABLES = {"clip_value": None, "state_dtype": "float32", "shard": False, "offload": False}
+_SWITCHES = ("maximize", "grad_centralization", "cautious", "lookahead", "swa_start", "ema")
+
+
+def _unfollowed(group: Group, table: HostTable) -> str | None:
+    """Name what a group asks of a host table, and the table does not do."""
+    theirs = table._rule.settings
+    if group.rule_class not in (None, table._optimizer):
+        return f"the rule {group.declaration.name}"
+    if "lr" in group.own and group.is_relative:
+        return '"lr_scale"'
+    for name, value in group.settings.items():
+        if name == "lr":
+            continue
+        is_switched_on = name in _SWITCHES and value != MODIFIERS[name].default
+        is_average = is_switched_on and name in ("ema", "swa_start")  # `averaged()` would miss it.
+        if is_average or ((name in group.own or is_switched_on) and value != theirs.get(name, 0)):
+            return f"{name}={value!r}"
+    return None
+
+
+def _refuse_two_groups(request: Request, handle: int) -> None:
+    """A tied table is updated once, by the group of its handle."""
+    group = request.group_of_each[handle]
+    for position in (at for at, tied_to in request.tied.items() if tied_to == handle):
+        other = request.group_of_each[position]
+        if any(other.settings[name] != group.settings.get(name) for name in other.own):
+            raise ValueError(
+                f"the embedding_table {request.parameters[position][0]!r} and its handle "
+                f"{request.parameters[handle][0]!r} are in groups with different settings; "
+                "put them in one, as sparse.split does"
+            )
 
 
 class _Plan:
@@ -68,11 +101,20 @@ class _Plan:
 
 
 class HostPlan(_Plan):
-    """Hands the rows to a `HostTable`, which has its own rule."""
+    """Hands the rows to a `HostTable`, which has its own rule. A group can give it a rate."""
 
     def __init__(self, table: HostTable, mailbox: Mailbox, request: Request, position: int) -> None:
         super().__init__(mailbox, request, position)
         self._table = table
+        name, group = request.parameters[position][0], request.group_of_each[position]
+        if asked := _unfollowed(group, table):
+            raise ValueError(
+                f"{name!r} stands for a host table, which has its own rate and rule, so {asked} "
+                "would have no effect; set it on the HostTable, or give the group only an 'lr'"
+            )
+        if "lr" in group.own:
+            self.inputs = (*self.inputs, "lr")
+        self.variant = self.inputs
 
     def build(self, scalars: Scalars) -> TableUpdate:
         waiting = Waiting()
@@ -88,6 +130,7 @@ class DevicePlan(_Plan):
         self, weights: ms.Parameter, mailbox: Mailbox, request: Request, position: int
     ) -> None:
         super().__init__(mailbox, request, position)
+        _refuse_two_groups(request, position)
         declaration = request.group_of_each[position].declaration
         settings, lazy = request.settings_of_each[position], declaration.stock.is_lazy
         shares_t = settings[lazy] if isinstance(lazy, str) else lazy
@@ -105,7 +148,7 @@ class DevicePlan(_Plan):
         rule, mailbox, waiting = self._rule, self._mailbox, Waiting()
         state, inputs = list(map(memory.buffer, first_state(rule))), self._published(scalars)
         rows = update_for(rule, [self._weights, *state], self._request.options["backend"], waiting)
-        receiver: EagerCell
+        receiver: Receiver
         update: EagerCell
         if isinstance(mailbox, DeviceMailbox) and isinstance(rows, FusedUpdate):
             receiver = DeviceReceiver(mailbox, rows.kernel.grouping, *self._for_receiver(scalars))
@@ -172,19 +215,36 @@ class _HandOver(EagerCell):
     """Gives a host table the rows that wait, unscaled, averaged and clipped."""
 
     def __init__(
-        self, table: HostTable, waiting: Waiting, factor: ms.Parameter, applied: ms.Parameter
+        self,
+        table: HostTable,
+        waiting: Waiting,
+        factor: ms.Parameter,
+        applied: ms.Parameter,
+        rate: ms.Parameter | None = None,
     ) -> None:
-        op = python_op(self._hand_over, (1,), ms.float32, ordered=True)
-        super().__init__(op=op, factor=factor, applied=applied, _table=table, _waiting=waiting)
+        method = self._hand_over if rate is None else self._hand_over_at
+        super().__init__(
+            op=python_op(method, (1,), ms.float32, ordered=True),
+            inputs=(factor, applied) if rate is None else (factor, applied, rate),
+            _table=table,
+            _waiting=waiting,
+        )
 
     def construct(self, applied: ms.Tensor) -> ms.Tensor:
-        return self.op(ops.depend(self.factor, applied) * 1, ops.depend(self.applied, applied) * 1)
+        return self.op(*[ops.depend(each, applied) * 1 for each in self.inputs])
 
     def __call__(self, applied: ms.Tensor) -> None:
-        self._hand_over(self.factor.asnumpy(), self.applied.asnumpy())
+        self._hand_over_at(*(each.asnumpy() for each in self.inputs))
 
     def _hand_over(self, factor: np.ndarray, applied: np.ndarray) -> np.ndarray:
+        """An op takes as many inputs as its function has arguments."""
+        return self._hand_over_at(factor, applied)
+
+    def _hand_over_at(
+        self, factor: np.ndarray, applied: np.ndarray, rate: np.ndarray | None = None
+    ) -> np.ndarray:
         if applied.item() and self._waiting.ids.size:
             gradients, times = self._waiting.gradients, np.float32(factor.item())
-            self._table.update(self._waiting.ids, gradients if times == 1 else gradients * times)
+            scaled = gradients if times == 1 else gradients * times
+            self._table._update_at(None if rate is None else rate.item(), self._waiting.ids, scaled)
         return np.zeros(1, np.float32)

@@ -8,14 +8,17 @@ from ms_optim import devices
 from ms_optim.backends import cuda
 from ms_optim.backends.fused import library
 from ms_optim.backends.fused.c_text import native_text, preamble
-from ms_optim.sparse.mailbox import PATIENCE, TICKETS
+from ms_optim.sparse import tickets
+from ms_optim.sparse.mailbox import PATIENCE
 
 _ENTRY_BYTES, _ALIGNMENT = 24, 256
 _MOST_BLOCKS = 4096  # Enough to fill any card; a kernel's threads then take several turns.
 
 
 def mail_kernels() -> cuda.Module:
-    constants = {"TICKETS": TICKETS, "PATIENCE": PATIENCE, "TEAM": cuda.WARP}
+    names = "TICKETS SLOTS VALUE CHECK_SHARE CHECK_TOLERANCE LARGEST_FACTOR MOVED"
+    constants = {name: getattr(tickets, name) for name in names.split()}
+    constants.update(PATIENCE=PATIENCE, TEAM=cuda.WARP)
     headers = ("rows.h", "cuda_groups.h", "repeats.h", "cuda_mail.h")
     texts = [native_text(name, "ms_optim.sparse.rows") for name in headers]
     return library.for_gpu("\n".join([*preamble(devices.GPU, constants), *texts]))

@@ -372,6 +372,14 @@ def test_a_gradient_that_was_never_applied_is_forgotten():
     assert not net.embedding._mailbox._letters
 
 
+def test_a_gradient_holds_1023_lookups():
+    embedding = sparse.Embedding(1, 1, embedding_table=0)
+    optimizer = ms_optim.SGD(embedding.trainable_params(), 1)
+    differentiate = ms.grad(embedding, None, optimizer.parameters)
+    optimizer([sum(differentiate(ms.Tensor([0]))[0] for _ in range(1023))])
+    assert embedding.embedding_table.asnumpy().item() == -1023
+
+
 def test_too_many_lookups_are_an_error():
     embedding = sparse.Embedding(1, 1)
     ids, zeros = np.zeros(1, np.int64), np.zeros((1, 1), np.float32)

@@ -1,6 +1,6 @@
 // Keeps lookups' gradient rows on the device, and groups them. It does what mailbox.py does on the
 // host; device_mailbox.py and grouping.py mirror the arguments.
-enum Cause { SOUND, BAD_ID, DENSE_OPTIMIZER, TOO_MANY, GONE };
+enum Cause { SOUND, BAD_ID, DENSE_OPTIMIZER, TOO_MANY, GONE, EDITED };
 
 // In host memory, where Python finds it later.
 struct Fault {
@@ -24,6 +24,7 @@ struct Letter {
 struct Slots {
   Letter* letters[TICKETS];
   int64_t spoiled[TICKETS];  // The serial of a letter that must not be applied.
+  int32_t blocks_done, has_nonfinite;  // Of the post that is running.
 };
 
 // The letters of one optimizer's accumulation window.
@@ -75,18 +76,27 @@ KERNEL post(const Post a) {
     if (Letter* unclaimed = a.slots->letters[a.slot]) *unclaimed->done = 1;
     *a.letter = {{a.ids, 8, a.gradients, a.batch.count}, a.serial, a.posted_at, 0, a.done};
     a.slots->letters[a.slot] = a.letter;
+    if (!(fabs(a.handle[SLOTS]) < MOVED)) a.fault->report(DENSE_OPTIMIZER), a.slots->spoiled[a.slot] = a.serial;
   }
-  for (int64_t slot = thread_number(); slot < TICKETS; slot += thread_count()) {
-    a.ticket[slot] = slot == a.slot;
-    if (a.handle[slot] != 0) a.fault->report(DENSE_OPTIMIZER), a.slots->spoiled[a.slot] = a.serial;
+  for (int64_t slot = thread_number(); slot < SLOTS; slot += thread_count()) {
+    a.ticket[slot] = slot == a.slot ? VALUE : 0;
   }
+  bool is_finite = true;
   a.for_positions([&](int64_t k, int64_t id) {
     if (id < 0) a.slots->spoiled[a.slot] = a.serial;
     a.ids[k] = id == a.padding ? -1 : id;
     for_elements(0, a.width, ELEMENTS(i, n) {
-      store(a.gradients + k * a.width + i, n, load(a.batch.gradients + k * a.width + i, n));
+      V x = load(a.batch.gradients + k * a.width + i, n);
+      store(a.gradients + k * a.width + i, n, x);
+      UNROLL for (int p = 0; p < PARTS; p++) is_finite &= p >= n || id == a.padding || isfinite(x.part[p]);
     });
   });
+  if (!is_finite) atomicExch(&a.slots->has_nonfinite, 1), __threadfence();
+  __syncthreads();
+  // The last block to finish knows of all rows.
+  if (threadIdx.x || atomicAdd(&a.slots->blocks_done, 1) + 1 < gridDim.x) return;
+  a.slots->blocks_done = 0;
+  a.ticket[SLOTS] = atomicExch(&a.slots->has_nonfinite, 0) ? __int_as_float(0x7fc00000) : -VALUE / CHECK_SHARE;
 }
 
 struct Receive {
@@ -98,33 +108,49 @@ struct Receive {
   const int32_t* calls;  // Of this accumulation window so far; null without accumulation.
   int32_t* veto;
   double* squares;  // Of the summed rows, for the step's norm.
-  int64_t accumulate, collections;
+  int64_t accumulate, collections, is_crowded;
 };
 
 DEVICE void finish(Letter* letter) {
   for (; letter; letter = letter->next) *letter->done = 1;
 }
 
+DEVICE bool is_meant(double factor) {
+  double size = fabs(factor);
+  bool is_power_of_two = isfinite(size) && !(__double_as_longlong(size) << 12);
+  return (1 / LARGEST_FACTOR <= size && size <= LARGEST_FACTOR) || is_power_of_two;
+}
+
 // One block. It moves the letters that the tickets claim into the window.
 KERNEL collect(const Receive a) {
-  __shared__ int claims, has_nan;
+  __shared__ int claims, has_nan, has_odd;
+  __shared__ double sum, magnitude;
   Window& window = *a.window;
   int calls = a.calls ? *a.calls : 0;
   if (threadIdx.x == 0) {
-    claims = has_nan = 0;
+    claims = has_nan = has_odd = 0;
+    sum = magnitude = 0;
     if (!calls) finish(window.open), window.open = nullptr;
   }
   __syncthreads();
-  for (int slot = threadIdx.x; slot < TICKETS; slot += THREADS) {
-    if (a.tickets[slot] != 0) atomicAdd(&claims, 1);
-    if (a.tickets[slot] != a.tickets[slot]) has_nan = 1;
+  for (int slot = threadIdx.x; slot < SLOTS; slot += THREADS) {
+    if (a.tickets[slot] == 0) continue;
+    double factor = a.tickets[slot] / VALUE;
+    atomicAdd(&claims, 1), atomicAdd(&sum, factor), atomicAdd(&magnitude, fabs(factor));
+    if (factor != factor) has_nan = 1;
+    if (!is_meant(factor)) has_odd = 1;
   }
   __syncthreads();
-  for (int slot = threadIdx.x; slot < TICKETS; slot += THREADS) {
+  double excess = fabs(sum + a.tickets[SLOTS] / VALUE * CHECK_SHARE);
+  bool is_edited = has_odd || excess > CHECK_TOLERANCE * magnitude;
+  for (int slot = threadIdx.x; slot < SLOTS; slot += THREADS) {
     Letter* letter = a.slots->letters[slot];
     bool is_claimed = a.tickets[slot] != 0;
-    // All are claimed, too, where zeros were scaled by inf.
-    Cause cause = claims == TICKETS ? (has_nan ? SOUND : TOO_MANY) : is_claimed && !letter ? GONE : SOUND;
+    Cause cause = has_nan                           ? SOUND  // Zeros that were scaled by inf claim nothing.
+                  : is_edited                       ? EDITED
+                  : claims == SLOTS && a.is_crowded ? TOO_MANY
+                  : is_claimed && !letter           ? GONE
+                                                    : SOUND;
     if (cause) a.fault->report(cause), *a.veto = 1;
     if (!letter || !(is_claimed || a.collections + 1 - letter->posted_at >= PATIENCE)) continue;
     a.slots->letters[slot] = nullptr;
@@ -133,7 +159,7 @@ KERNEL collect(const Receive a) {
       continue;
     }
     if (a.slots->spoiled[slot] == letter->serial) *a.veto = 1;
-    letter->scale = a.tickets[slot];
+    letter->scale = a.tickets[slot] / VALUE;
     letter->next = (Letter*)atomicExch((uint64_t*)&window.open, (uint64_t)letter);
   }
   __syncthreads();

@@ -1,0 +1,150 @@
+"""The Cells inside an embedding: they fetch rows, and post the rows' gradients."""
+
+from __future__ import annotations
+
+import mindspore as ms
+import numpy as np
+from mindspore import nn, ops
+
+from ms_optim import devices
+from ms_optim.backends import memory
+from ms_optim.backends.fused.launch import PythonLaunch
+from ms_optim.backends.generated import EagerCell
+from ms_optim.sparse.batches import id_array
+from ms_optim.sparse.callbacks import python_op
+from ms_optim.sparse.device_mailbox import DeviceMailbox
+from ms_optim.sparse.host import HostTable
+from ms_optim.sparse.mailbox import Mailbox
+from ms_optim.sparse.rows.updates import gather_rows
+from ms_optim.sparse.tickets import TICKETS
+
+_INTEGERS = (ms.int32, ms.int64)
+
+
+def _indices(ids: ms.Tensor) -> ms.Tensor:
+    return ids if ids.dtype in _INTEGERS else ops.cast(ids, ms.int64)
+
+
+class Post(EagerCell):
+    """Leaves a lookup's gradient rows in the mailbox, and gives their ticket."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        if isinstance(mailbox, DeviceMailbox):
+            op = PythonLaunch(mailbox.queue_post, (), [((TICKETS,), "float32")], ordered=False)
+        else:
+            op = python_op(mailbox.post, (TICKETS,), ms.float32)
+        super().__init__(op=op, _mailbox=mailbox)
+
+    def construct(self, ids: ms.Tensor, gradients: ms.Tensor, handle: ms.Tensor) -> ms.Tensor:
+        if not ops.isconstant(ids.shape):
+            raise ValueError(
+                "a sparse embedding cannot be trained in a graph of dynamic shapes; "
+                "pad the ids to one shape"
+            )
+        if ids.size == 0:  # The op cannot take empty tensors.
+            return ops.zeros_like(handle)
+        wide = gradients if gradients.dtype == ms.float32 else ops.cast(gradients, ms.float32)
+        return self.op(_indices(ids), wide, handle)
+
+    def __call__(self, *tensors: ms.Tensor) -> ms.Tensor:
+        if isinstance(self._mailbox, DeviceMailbox):
+            return self.construct(*tensors)
+        return ms.Tensor.from_numpy(self._mailbox.post(*map(memory.to_numpy, tensors)))
+
+
+class AllRows(EagerCell):
+    """Posts the gradient of a table's dense uses as one more lookup, of every row."""
+
+    def __init__(self, mailbox: Mailbox, handle: ms.Parameter) -> None:
+        ids = ms.Tensor(np.arange(mailbox.shape[0], dtype=np.int32))
+        super().__init__(post=Post(mailbox), ids=ids, handle=handle)
+
+    def construct(self, gradient: ms.Tensor) -> ms.Tensor:
+        return self.post(self.ids, gradient, self.handle)
+
+
+class Tracked(nn.Cell):
+    """Makes rows depend on the handle."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        super().__init__(auto_prefix=False)
+        self.__dict__["post"] = Post(mailbox)
+
+    def construct(self, rows: ms.Tensor, ids: ms.Tensor, handle: ms.Tensor) -> ms.Tensor:
+        return rows
+
+    def bprop(
+        self, rows: ms.Tensor, ids: ms.Tensor, handle: ms.Tensor, out: ms.Tensor, dout: ms.Tensor
+    ) -> tuple[ms.Tensor, ...]:
+        return dout, ids, self.post(ids, dout, handle)  # The first two lead nowhere.
+
+
+class TrackedTable(nn.Cell):
+    """Makes a whole table depend on the handle. It passes the table on, and copies nothing."""
+
+    def __init__(self, all_rows: AllRows) -> None:
+        super().__init__(auto_prefix=False)
+        self.__dict__.update(post=all_rows.post, ids=all_rows.ids)
+
+    def construct(self, table: ms.Tensor, handle: ms.Tensor) -> ms.Tensor:
+        return table
+
+    def bprop(
+        self, table: ms.Tensor, handle: ms.Tensor, out: ms.Tensor, dout: ms.Tensor
+    ) -> tuple[ms.Tensor, ...]:
+        return ops.zeros_like(dout), self.post(self.ids, dout, handle)
+
+
+class DeviceRows(EagerCell):
+    """Uses MindSpore's Gather, or on a GPU our own: a wrong id would stop that one's device."""
+
+    def __init__(self, table: ms.Parameter, mailbox: Mailbox) -> None:
+        (rows, width), launch = table.shape, None
+        if isinstance(mailbox, DeviceMailbox):
+            launch = PythonLaunch(mailbox.queue_gather, [table], lambda ids: (*ids, width))
+        is_cuda = devices.current().is_cuda
+        super().__init__(table=table, rows=rows, width=width, launch=launch, clips=is_cuda)
+
+    def construct(self, ids: ms.Tensor, training: bool) -> ms.Tensor:
+        if ops.isconstant(ids.shape) and ids.size == 0:  # On GPU, Select cannot take none.
+            return ops.zeros((*ids.shape, self.width), ms.float32)
+        if self.launch is not None and ops.isconstant(ids.shape) and ids.dtype in _INTEGERS:
+            return self.launch(ids)
+        if self.clips:  # The backward pass reports a wrong id.
+            return ops.gather(self.table, ops.clamp(ids, 0, self.rows - 1), 0)
+        # Gather would count a negative id from the end; this far below, it fails.
+        return ops.gather(self.table, ops.select(ids < 0, ids - self.rows, ids), 0)
+
+    def __call__(self, ids: ms.Tensor, training: bool) -> ms.Tensor:
+        is_usual = isinstance(ids, ms.Tensor) and ids.dtype in _INTEGERS and ids.size
+        if self.launch is None or not is_usual:
+            return gather_rows(self.table, id_array(ids, self.rows))
+        if devices.is_on_host(ids):  # Here a wrong one can be reported at once.
+            id_array(ids, self.rows)
+        return self.launch(ids)
+
+
+class HostRows(EagerCell):
+    def __init__(self, table: HostTable) -> None:
+        def shape(ids: list[int]) -> list[int]:
+            return [*ids, width]
+
+        width = table.shape[1]
+        super().__init__(
+            _table=table,
+            width=width,
+            at_once=python_op(table.gather, shape, ms.float32, ordered=True),
+            flushed=python_op(self._gather_flushed, shape, ms.float32, ordered=True),
+        )
+
+    def _gather_flushed(self, ids: np.ndarray) -> np.ndarray:
+        self._table.flush()
+        return self._table.gather(ids)
+
+    def construct(self, ids: ms.Tensor, training: bool) -> ms.Tensor:
+        if ids.size == 0:
+            return ops.zeros((*ids.shape, self.width), ms.float32)
+        return self.at_once(ids) if training else self.flushed(ids)
+
+    def __call__(self, ids: ms.Tensor, training: bool) -> ms.Tensor:
+        return ms.Tensor.from_numpy((self._table.gather if training else self._gather_flushed)(ids))
