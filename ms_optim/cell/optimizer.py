@@ -325,9 +325,10 @@ class Optimizer(hooks.StockOptimizer):
     def cells_and_names(
         self, cells: set[nn.Cell] | None = None, name_prefix: str = ""
     ) -> Iterator[tuple[str, nn.Cell]]:
-        """List the Cells as any Cell does, but for two of MindSpore's callers.
+        """List the Cells as any Cell does, but for three of MindSpore's callers.
 
         `load_param_into_net` finds a stand-in that loads all or nothing, and `export` the buffers.
+        Saving and loading also find the sparse tables, as they find the dense weights.
         """
         load = frames.load_in_progress() if "_engine" in self.__dict__ else None
         for name, cell in super().cells_and_names(cells, name_prefix):
@@ -335,6 +336,9 @@ class Optimizer(hooks.StockOptimizer):
                 prepare = partial(self._prepare_loading, load.saved, Strictness.MINDSPORE)
                 cell = loader.stand_in(self, self._state.listed, load, prepare)
             yield name, cell
+        tables = self._engine.request.tables if "_engine" in self.__dict__ else {}
+        if tables and (load is not None or frames.is_saving()):
+            yield from ((f"{name_prefix}.table{at}", table) for at, table in tables.items())
         if "_engine" in self.__dict__ and frames.export_wants_parameters():
             yield f"{name_prefix}.unlisted", export.owner_of_buffers(self._engine)
 

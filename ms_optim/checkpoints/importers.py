@@ -23,6 +23,7 @@ from ms_optim.checkpoints.saved import (
 )
 from ms_optim.compiler.counts import COUNT_PREFIX, SMALLEST_POWER
 from ms_optim.compiler.rates import RATE, of_group
+from ms_optim.engine.tables import WINDOW_PREFIX
 from ms_optim.state.entries import StateEntry
 
 # What precedes a parameter's name in the checkpoints of MindSpore's, torch's and toolkits' classes.
@@ -36,6 +37,7 @@ FOREIGN_PREFIXES = (
 _OWN_PREFIXES = (
     *(COUNT_PREFIX, GROUP_PREFIX, MISSED_PREFIX, "master.", "accumulated.", "accumulated_any."),
     *("ema.", "ema_updates.", "swa.", "swa_count.", "slow_weights.", "lookahead_updates."),
+    WINDOW_PREFIX,
 )
 _GROUP_RATE = re.compile(rf"{RATE}_group_(\d+)")
 

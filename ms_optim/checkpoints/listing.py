@@ -12,8 +12,10 @@ from ms_optim.backends import memory
 from ms_optim.checkpoints.compact import parts_of
 from ms_optim.checkpoints.saved import AVERAGED_KEY, FORMAT, FORMAT_KEY, GROUP_PREFIX, identity
 from ms_optim.engine.engine import Engine
+from ms_optim.engine.tables import windows_of_tables
 from ms_optim.settings.declaration import StockState
 from ms_optim.state.entries import DerivedEntry, Role, StateEntry
+from ms_optim.state.varying import VaryingView
 from ms_optim.state.views import StateView
 
 
@@ -41,7 +43,11 @@ class Listing:
         self.views = {entry.key: StateView.onto(entry, engine.counts) for entry in entries}
         left_out = {*compacted, *(entry for entry in shown if entry.role is Role.UNSAVED)}
         saved = {key: view for key, view in self.views.items() if view.entry not in left_out}
-        self.listed: dict[str, ms.Parameter] = {**engine.scalars.saved, **saved}
+        windows = {
+            key: VaryingView.onto(key, each.read_window, each.write_window)
+            for key, each in windows_of_tables(engine).items()
+        }
+        self.listed: dict[str, ms.Parameter] = {**engine.scalars.saved, **saved, **windows}
         counters = request.declaration.stock.counters
         # The names of the scalars, by the attributes that show them.
         self.scalars = {name: name for name in engine.scalars}

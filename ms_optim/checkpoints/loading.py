@@ -17,6 +17,7 @@ from ms_optim.checkpoints.saved import (
     AVERAGED_KEY,
     Saved,
     StateError,
+    as_array,
     as_saved,
     listing,
     require_match,
@@ -25,6 +26,7 @@ from ms_optim.compiler.counts import COUNTERS_LEFT
 from ms_optim.compiler.rates import RATE, of_group
 from ms_optim.compiler.step import window_states
 from ms_optim.engine.engine import Engine
+from ms_optim.engine.tables import WINDOW_PREFIX, windows_of_tables
 from ms_optim.state.entries import DerivedEntry, Role
 from ms_optim.support.signals import signals_held
 
@@ -72,6 +74,7 @@ def prepare(
     average = int(saved.amount(AVERAGED_KEY, (), "int32")) if AVERAGED_KEY in saved else None
     engine.averaging.check(average)
     weights = {*network, *target.renamed, *target.groups}
+    windows = _windows(engine, saved)
     found = matching.match(saved, target, weights)
     scalars = _run_scalars(engine, saved, found)
     if strictness is Strictness.MINDSPORE:
@@ -97,6 +100,8 @@ def prepare(
             if found.resumed:
                 engine.counts.accept_counters()
             _write_entries(engine, found)
+            for key, table in windows_of_tables(engine).items() if found.resumed else ():
+                table.write_window(windows[key])
             for name, value in {**scalars, **counters}.items():
                 engine.write_scalar(name, value)
             if found.resumed and COUNTERS_LEFT not in counters:
@@ -199,6 +204,15 @@ def _refuse_another_rules_state(saved: Saved, found: Match, title: str) -> None:
         )
 
 
+def _windows(engine: Engine, saved: Saved) -> dict[str, np.ndarray]:
+    """Return the rows that each table has accumulated. Earlier formats have none."""
+    windows = {}
+    for key, table in windows_of_tables(engine).items():
+        windows[key] = as_array(saved.use(key)).copy() if key in saved else table.read_window()[:1]
+        table.check_window(key, windows[key])
+    return windows
+
+
 def _fit_window(
     engine: Engine, saved: Saved, found: Match, scalars: dict[str, np.ndarray]
 ) -> list[str]:
@@ -213,13 +227,14 @@ def _fit_window(
         return []
     prefixes = [spec.prefix for spec in window_states()]
     sums = [entry for entry in engine.entries if entry.prefix in prefixes]
-    drops_rows = calls and engine.tables
+    names = (engine.request.parameters[at][0] for at in engine.tables if at in found.resumed)
+    drops_rows = calls and any(WINDOW_PREFIX + name not in saved for name in names)
     if found.resumed:
         found.reset += [entry for entry in sums if drops_rows or entry not in found.arrays]
         if drops_rows or not calls:
             scalars[_CALLS] = np.zeros((), np.int32)
     if drops_rows:
-        return ["the open window is dropped, since sparse rows in it are not saved"]
+        return ["the open window is dropped, since the file lacks its sparse rows"]
     return []
 
 

@@ -112,7 +112,9 @@ def load_shards(
         unexpected = [name for name in found if name not in weights]
         if strict:
             receiver = "an optimizer without its `network`" if network is None else "the network"
-            require_match(missing, unexpected, receiver)
+            # Earlier releases saved a sparse table only with its network.
+            needed = weights if network is not None else dict(optimizer._engine.request.parameters)
+            require_match([name for name in missing if name in needed], unexpected, receiver)
         values = {
             name: _fitted(name, found[name], weights[name]) for name in found.keys() & weights
         }
@@ -130,8 +132,10 @@ def _weights(optimizer: Optimizer, network: nn.Cell | None) -> dict[str, ms.Para
         raise TypeError(f"network must be a Cell or None, got {type(network).__name__}")
     weights = dict(optimizer._engine.request.parameters)
     known = {id(parameter) for parameter in own_parameters(optimizer).values()}
-    for parameter in network.get_parameters() if network is not None else ():
+    cells = [*optimizer._engine.request.tables.values(), *([] if network is None else [network])]
+    for parameter in (each for cell in cells for each in cell.get_parameters()):
         if id(parameter) not in known:
+            known.add(id(parameter))
             if parameter.name in weights:
                 raise ValueError(f"two parameters are named {parameter.name!r}; rename one")
             weights[parameter.name] = parameter

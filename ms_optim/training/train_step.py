@@ -31,7 +31,6 @@ def _register_tied_tables(optimizer: Optimizer, network: nn.Cell) -> None:
                     f"{weights.name!r} lies on the host, so no layer can share it; "
                     "use sparse.Embedding for tied weights"
                 )
-            weights.requires_grad = True
             optimizer.add_param_group({"params": [weights]})
 
 

@@ -9,7 +9,7 @@ import pytest
 from mindspore import nn
 
 import ms_optim
-from ms_optim import schedules, sparse
+from ms_optim import schedules
 from tests import support
 from tests.support import load, loaders, near, numbers, parameter, stepper, through_a_file
 
@@ -181,18 +181,6 @@ def test_an_open_window_is_not_lost_in_silence(loader, tmp_path):
     ones(first, 3)
     with pytest.raises(ValueError, match="accumulate"):
         load(loader, ms_optim.SGD(weights("w")), through_a_file(first, tmp_path))
-
-
-def test_an_open_window_with_sparse_rows_is_dropped_with_a_warning():
-    embedding = sparse.Embedding(3, 1, embedding_table=0)
-    optimizer = ms_optim.SGD(embedding.trainable_params(), 1, accumulate=2)
-    step = nn.TrainOneStepCell(embedding, optimizer)
-    step(ms.Tensor([0]))
-    with pytest.warns(UserWarning, match="open window is dropped"):
-        optimizer.load_state_dict(optimizer.state_dict())
-    for _ in range(2):
-        step(ms.Tensor([1]))
-    assert embedding.embedding_table.asnumpy().ravel().tolist() == [0, -1, 0]
 
 
 class WithLoss(nn.Cell):
