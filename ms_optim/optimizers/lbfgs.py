@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 import mindspore as ms
 import numpy as np
 from mindspore import nn
 
+from ms_optim._mindspore import own_parameters
 from ms_optim.backends import memory, transfer
+from ms_optim.checkpoints.loading import Loading
 from ms_optim.checkpoints.saved import StateError, require_match
-from ms_optim.protocols import Parameter, table_of
+from ms_optim.protocols import Parameter, table_behind
 from ms_optim.rules.lbfgs import Limits, Memory, minimize
 from ms_optim.settings import checks
 from ms_optim.settings.groups import as_list, refuse_repeats
+from ms_optim.state.varying import VaryingView
+from ms_optim.stock import frames, loader
 
 _NUMBER = checks.NON_NEGATIVE
+_HISTORY = "lbfgs.history"
 _START = "lbfgs.start."  # Of a parameter's run in the history.
 _COUNT = checks.integer(at_least=1)
 
@@ -32,7 +38,7 @@ class LBFGS(nn.Optimizer):
 
     Call `step(closure)` yourself: `Model` cannot drive this optimizer. The closure may be compiled,
     but `step` runs on the host, in float64, and keeps `16 * history_size` bytes for each weight.
-    It takes no groups, schedules or options. Its history is only in `state_dict()`, so save that.
+    It takes no groups, schedules or options. Its checkpoints hold the history, and so grow with it.
 
     Liu and Nocedal, "On the limited memory BFGS method for large scale optimization" (1989).
 
@@ -76,6 +82,10 @@ class LBFGS(nn.Optimizer):
         )
         super().__init__(_NUMBER.number("learning_rate", learning_rate), _parameters(params))
         self.__dict__.update(_limits=limits, _memory=Memory())
+        kept = {key: memory.parameter_over(start, key) for key, start in self._starts().items()}
+        kept[_HISTORY] = VaryingView.onto(_HISTORY, self._history, self._take_history)
+        own_parameters(self).update(kept)
+        self.__dict__["_kept"] = list(kept.values())
 
     def construct(self, gradients: object) -> None:
         raise TypeError("LBFGS evaluates the loss itself: call step(closure), outside any graph")
@@ -132,18 +142,39 @@ class LBFGS(nn.Optimizer):
             parts.append(_flat(gradient) if is_moving else np.zeros(each.size))
         return float(_flat(loss)[0]), np.concatenate(parts)
 
+    def _starts(self) -> dict[str, np.ndarray]:
+        ends = np.cumsum([each.size for each in self.parameters], dtype=np.int64)
+        return {_START + p.name: np.array(end - p.size) for p, end in zip(self.parameters, ends)}
+
+    def _history(self) -> np.ndarray:
+        """Return the pairs, and then the last move with the gradient from before it, or a 0."""
+        pairs, last = self._memory.pairs, self._memory.last
+        return np.array([*pairs, last]) if last else np.zeros(1)
+
+    def _checked_history(self, saved: object) -> np.ndarray:
+        size, history = sum(each.size for each in self.parameters), memory.to_numpy(saved)
+        if history.size == 1:
+            return np.zeros((0, 2, size))
+        if history.shape[1:] != (2, size):
+            raise StateError(f"{_HISTORY!r} must have shape (n, 2, {size}), got {history.shape}")
+        return history
+
+    def _take_history(self, history: np.ndarray) -> None:
+        rows = [(row[0], row[1]) for row in self._checked_history(history).astype(np.float64)]
+        pairs = tuple(rows[:-1][-self._limits.history_size :])
+        self.__dict__["_memory"] = Memory(pairs, rows[-1] if rows else None)
+
+    def _listed(self) -> dict[str, ms.Parameter]:
+        """Return the Parameters that show the state, by their keys in `state_dict()`."""
+        scalars = {"global_step": self.global_step, "learning_rate": self.learning_rate}
+        return {**scalars, **dict(zip([*self._starts(), _HISTORY], self._kept))}
+
     def state_dict(self, *args: object, **kwargs: object) -> dict[str, ms.Parameter]:
         """A copy of the history, the rate and the count. `ms.save_checkpoint` takes it."""
         if args or kwargs:  # An enclosing Cell is collecting its own.
             return super().state_dict(*args, **kwargs)
-        arrays = {name: getattr(self, name).asnumpy() for name in ("global_step", "learning_rate")}
-        if self._memory.last:
-            # The rows are the pairs, and then the last move with the gradient from before it.
-            arrays["lbfgs.history"] = np.array([*self._memory.pairs, self._memory.last])
-            ends = np.cumsum([each.size for each in self.parameters], dtype=np.int64)
-            for each, end in zip(self.parameters, ends):
-                arrays[_START + each.name] = end - each.size
-        return {key: memory.parameter_over(np.array(array), key) for key, array in arrays.items()}
+        listed = self._listed().items()
+        return {key: memory.parameter_over(np.array(each.asnumpy()), key) for key, each in listed}
 
     def load_state_dict(
         self, state_dict: Mapping[str, object], strict: bool = True
@@ -151,9 +182,57 @@ class LBFGS(nn.Optimizer):
         """Load `state_dict()`'s result, all or nothing. Returns the missing and surplus keys."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state must be a dict, as state_dict() gives, got {state_dict!r}")
+        loading = self._prepare_loading(state_dict, strict)
+        loading.finish()
+        return loading.missing, loading.unexpected
+
+    def cells_and_names(
+        self, cells: set[nn.Cell] | None = None, name_prefix: str = ""
+    ) -> Iterator[tuple[str, nn.Cell]]:
+        """List the Cells, with a stand-in for `load_param_into_net`: the history's size varies."""
+        load = frames.load_in_progress() if "_kept" in self.__dict__ else None
+        for name, cell in super().cells_and_names(cells, name_prefix):
+            if cell is self and load is not None:
+                names = {key: each.name for key, each in self._listed().items()}
+                prepare = partial(self._prepare_part, load.saved, names)
+                cell = loader.stand_in(self, self._listed(), load, prepare)
+            yield name, cell
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, ms.Tensor],
+        prefix: str,
+        metadata: object,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        """An enclosing Cell's `load_state_dict` calls this. Its keys are paths."""
+        paths = {id(each): prefix + key for key, each in own_parameters(self).items()}
+        names = {key: paths[id(each)] for key, each in self._listed().items()}
+        loading = self._prepare_part(state_dict, names)
+        loading.finish()
+        missing += [names[key] for key in loading.missing]
+        for each in self.parameters:
+            if (saved := state_dict.get(paths[id(each)])) is None:
+                missing.append(paths[id(each)])
+            elif saved.shape == each.shape:
+                transfer.write(each, saved.asnumpy())
+            else:
+                errors.append(f"{paths[id(each)]} must have shape {each.shape}")
+
+    def _prepare_part(
+        self, saved: Mapping[str, object], names: Mapping[str, str], _: object = None
+    ) -> Loading:
+        """Check our part of a larger file. `names` has what the file calls each of our keys."""
+        own = {key: saved[name] for key, name in names.items() if name in saved}
+        return dataclasses.replace(self._prepare_loading(own, False), used={names[k] for k in own})
+
+    def _prepare_loading(self, state_dict: Mapping[str, object], strict: bool) -> Loading:
         scalars = {"global_step": self.global_step, "learning_rate": self.learning_rate}
-        starts = [_START + each.name for each in self.parameters]
-        known = {*scalars, "lbfgs.history", *starts, *(each.name for each in self.parameters)}
+        starts = list(self._starts())
+        known = {*scalars, _HISTORY, *starts, *(each.name for each in self.parameters)}
         is_named = any(key.startswith(_START) for key in state_dict)  # Format 1 goes by position.
         missing = [
             key for key in (*scalars, *(starts if is_named else ())) if key not in state_dict
@@ -161,10 +240,7 @@ class LBFGS(nn.Optimizer):
         surplus = [key for key in state_dict if key not in known]
         if strict:
             require_match(missing, surplus, "LBFGS")
-        size = sum(each.size for each in self.parameters)
-        history = memory.to_numpy(state_dict.get("lbfgs.history", np.zeros((0, 2, size))))
-        if history.shape[1:] != (2, size):
-            raise StateError(f"'lbfgs.history' must have shape (n, 2, {size}), got {history.shape}")
+        history = self._checked_history(state_dict.get(_HISTORY, 0))
         numbers = {
             key: memory.to_numpy(state_dict[key])
             for key in (*scalars, *starts)
@@ -184,12 +260,12 @@ class LBFGS(nn.Optimizer):
             is_whole = len(whole) == len(runs)
             history = history.take(np.concatenate(whole), -1) if is_whole else history[:0]
 
-        for key, number in numbers.items():
-            transfer.write(scalars[key], number.astype(memory.DTYPE_NAMES[scalars[key].dtype]))
-        rows = [(row[0], row[1]) for row in history.astype(np.float64)]
-        pairs = tuple(rows[:-1][-self._limits.history_size :])
-        self.__dict__["_memory"] = Memory(pairs, rows[-1] if rows else None)
-        return missing, surplus
+        def finish() -> None:
+            for key, number in numbers.items():
+                transfer.write(scalars[key], number)
+            self._take_history(history)
+
+        return Loading(missing, surplus, state_dict.keys() & known, finish)
 
     def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object, ...], object]:
         arguments = list(self.parameters), 0.0, *dataclasses.astuple(self._limits)
@@ -210,7 +286,7 @@ def _parameters(params: object) -> list[ms.Parameter]:
             raise TypeError(f"LBFGS takes Parameters, and no groups, got {type(each).__name__}")
         if each.dtype not in (ms.float32, ms.float64):
             raise TypeError(f"parameter {each.name!r} must be float32 or float64, got {each.dtype}")
-        if table_of(each) is not None:
+        if table_behind(each) is not None:
             raise TypeError(f"LBFGS needs whole gradients; use nn.Embedding for {each.name!r}")
         each.init_data()
     refuse_repeats(listed)

@@ -108,6 +108,54 @@ def test_resumes_bit_for_bit(tmp_path):
         resumed.load_state_dict(ms_optim.Lion(support.parameters()).state_dict())
 
 
+class Quartic(ms.nn.Cell):
+    def __init__(self, auto_prefix):
+        super().__init__(auto_prefix)
+        self.w = support.parameter([3, -2])
+        self.optimizer = ms_optim.LBFGS([self.w], max_iter=2)
+
+    def stepped(self):
+        w, factors = self.w, ms.Tensor([1.0, 10.0])
+        self.optimizer.step(lambda: ((factors * w**4).sum(), [4 * factors * w**3]))
+        return values([w])
+
+
+def by_file(first, second, folder):
+    assert ms.load_param_into_net(second, support.through_a_file(first, folder)) == ([], [])
+
+
+def by_file_of_the_optimizer(first, second, folder):
+    by_file(first.optimizer, second.optimizer, folder)
+
+
+def by_list(first, second, folder):
+    by_file(list(first.get_parameters()), second, folder)
+
+
+def by_state_dict(first, second, folder):
+    second.load_state_dict(first.state_dict())
+
+
+@pytest.mark.parametrize("auto_prefix", [False, True])
+@pytest.mark.parametrize("carry", [by_file, by_file_of_the_optimizer, by_list, by_state_dict])
+def test_mindspores_ways_to_save_keep_the_history(carry, auto_prefix, mode, tmp_path):
+    first, second, new = (Quartic(auto_prefix) for _ in range(3))
+    start = first.stepped()
+    carry(first, second, tmp_path)
+    assert_same(resumed := second.stepped(), first.stepped())
+    assert_close(resumed, [[2.3933, -0.9591]], 1e-4)
+    carry(new, second, tmp_path)
+    assert_same(second.stepped(), start)
+
+
+def test_a_history_that_does_not_fit_loads_nothing(tmp_path):
+    first, second = build(), build(START[:1])
+    first.step(closure_of(first))
+    with pytest.raises(ValueError, match=r"'lbfgs\.history' must have shape \(n, 2, 20\)"):
+        ms.load_param_into_net(second, support.through_a_file(first, tmp_path))
+    assert_same(values(second.parameters), START[:1])
+
+
 def test_the_line_search_backs_away_from_nan():
     def barrier(arrays):
         with np.errstate(invalid="ignore"):
