@@ -228,7 +228,7 @@ class Embedding(Lookups):
         ) or Mailbox(table.shape, self.padding_idx)
         if isinstance(mailbox, DeviceMailbox):
             table.mailbox = mailbox
-        return mailbox, DeviceRows(table, mailbox)
+        return mailbox, DeviceRows(table, self.handle, mailbox)
 
     def plan(self, request: Request, position: int) -> DevicePlan:
         return DevicePlan(self.weights, self._mailbox, request, position)

@@ -190,7 +190,7 @@ class HostTable(Table):
         """Wait until every update that this process has asked for is in the table."""
         self._backlog.shorten_to(0)
 
-    def _apply(self, ids: np.ndarray, gradients: np.ndarray, rate: float | None) -> None:
+    def _apply(self, ids: np.ndarray, gradients: np.ndarray, rate: float | None = None) -> None:
         self._set_inputs(rate)
         if isinstance(self._kernel, HostKernel):
             self._kernel.update(*self._places, ids, gradients.ctypes.data)

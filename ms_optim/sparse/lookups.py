@@ -7,7 +7,7 @@ import numpy as np
 from mindspore import nn, ops
 
 from ms_optim import devices
-from ms_optim.backends import memory
+from ms_optim.backends import memory, transfer
 from ms_optim.backends.fused.launch import PythonLaunch
 from ms_optim.backends.generated import EagerCell
 from ms_optim.sparse.batches import id_array
@@ -98,12 +98,14 @@ class TrackedTable(nn.Cell):
 class DeviceRows(EagerCell):
     """Uses MindSpore's Gather, or on a GPU our own: a wrong id would stop that one's device."""
 
-    def __init__(self, table: ms.Parameter, mailbox: Mailbox) -> None:
+    def __init__(self, table: ms.Parameter, handle: ms.Parameter, mailbox: Mailbox) -> None:
         (rows, width), launch = table.shape, None
         if isinstance(mailbox, DeviceMailbox):
             launch = PythonLaunch(mailbox.queue_gather, [table], lambda ids: (*ids, width))
         is_cuda = devices.current().is_cuda
-        super().__init__(table=table, rows=rows, width=width, launch=launch, clips=is_cuda)
+        super().__init__(
+            table=table, rows=rows, width=width, launch=launch, clips=is_cuda, _handle=handle
+        )
 
     def construct(self, ids: ms.Tensor, training: bool) -> ms.Tensor:
         if ops.isconstant(ids.shape) and ids.size == 0:  # On GPU, Select cannot take none.
@@ -121,6 +123,7 @@ class DeviceRows(EagerCell):
             return gather_rows(self.table, id_array(ids, self.rows))
         if devices.is_on_host(ids):  # Here a wrong one can be reported at once.
             id_array(ids, self.rows)
+        transfer.to_device(self._handle)  # Or each backward pass would upload it.
         return self.launch(ids)
 
 

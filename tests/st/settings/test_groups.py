@@ -146,7 +146,7 @@ def test_helpers_nest_and_keep_the_order_of_gradients():
 def test_a_frozen_layer_keeps_its_depth(frozen):
     network = nn.SequentialCell([nn.Dense(1, 1, has_bias=False) for _ in range(3)])
     network[frozen].weight.requires_grad = False
-    optimizer = ms_optim.SGD(group_by_depth(network.trainable_params(), network, 0.5), 1.0)
+    optimizer = ms_optim.SGD(group_by_depth(network.trainable_params(), [*network], 0.5), 1.0)
     rates = {f"{depth}.weight": 0.5 ** (3 - depth) for depth in range(3) if depth != frozen}
     assert by_name(optimizer, optimizer.get_lr()) == rates
     with pytest.raises(ValueError, match="name a frozen layer by its Cell"):
