@@ -114,6 +114,9 @@ class Lookups(nn.Cell):
         raise NotImplementedError
 
     def construct(self, ids: ms.Tensor) -> ms.Tensor:
+        return self._look_up(ids)
+
+    def _look_up(self, ids: ms.Tensor) -> ms.Tensor:
         return self._tracked(ops.stop_gradient(self._rows(ids, self.training)), ids, self.handle)
 
     def row_gradients(self, gradient: ms.Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -317,7 +320,7 @@ class HostEmbedding(Lookups):
         super().__setattr__(name, value)
 
     def _whole_table(self) -> ms.Tensor:
-        return self.construct(self.all_rows.ids)
+        return self._look_up(self.all_rows.ids)
 
     def _parts(self) -> tuple[Mailbox, EagerCell]:
         return Mailbox(self.table.shape, self.padding_idx), HostRows(self.table)

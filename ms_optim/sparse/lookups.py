@@ -17,8 +17,10 @@ from ms_optim.sparse.host import HostTable
 from ms_optim.sparse.mailbox import Mailbox
 from ms_optim.sparse.rows.updates import gather_rows
 from ms_optim.sparse.tickets import TICKETS
+from ms_optim.stock.frames import is_compiled_under_grad
 
 _INTEGERS = (ms.int32, ms.int64)
+_is_jit_under_grad = ops.constexpr(is_compiled_under_grad, reuse_result=False)
 
 
 def _indices(ids: ms.Tensor) -> ms.Tensor:
@@ -80,14 +82,15 @@ class Tracked(nn.Cell):
 
 
 class TrackedTable(nn.Cell):
-    """Makes a whole table depend on the handle. It passes the table on, and copies nothing."""
+    """Makes a whole table depend on the handle."""
 
     def __init__(self, all_rows: AllRows) -> None:
         super().__init__(auto_prefix=False)
         self.__dict__.update(post=all_rows.post, ids=all_rows.ids)
 
     def construct(self, table: ms.Tensor, handle: ms.Tensor) -> ms.Tensor:
-        return table
+        # There MindSpore would take a Parameter that needs no gradient for a constant.
+        return table * 1 if _is_jit_under_grad() else table
 
     def bprop(
         self, table: ms.Tensor, handle: ms.Tensor, out: ms.Tensor, dout: ms.Tensor

@@ -29,6 +29,11 @@ def is_differentiated_eagerly() -> bool:
     return is_recording_gradients() and _running("compile") is None
 
 
+def is_compiled_under_grad() -> bool:
+    """Tell whether a `jit` function is being compiled, which PyNative then differentiates."""
+    return is_recording_gradients() and _running("compile") is not None
+
+
 def cell_taking_a_parameter(unless_with: ms.Parameter) -> ms.nn.Cell | None:
     """Return the Cell that is being assigned a Parameter, or a list that lacks `unless_with`.
 

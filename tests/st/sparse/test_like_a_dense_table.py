@@ -143,6 +143,19 @@ def test_a_direct_use_counts_once_when_the_table_is_listed_too(mode):
     assert rows_of(network.embedding) == near([0.3, 1.9, 2.9])
 
 
+def test_a_direct_use_in_a_jit_function_that_ran_before():
+    network = Direct()
+    optimizer = ms_optim.SGD(network.trainable_params(), 0.1)
+
+    @ms.jit
+    def forward(ids):
+        return network(ids)
+
+    assert forward(FIRST) == 6
+    optimizer(ms.grad(forward, None, optimizer.parameters)(FIRST))
+    assert rows_of(network.embedding) == near([0.3, 1.9, 2.9])
+
+
 def test_a_step_can_assign_to_the_table_and_read_its_shape(mode):
     class Halving(nn.TrainOneStepCell):
         def construct(self, ids):

@@ -438,6 +438,7 @@ def test_a_stock_optimizer_is_told_that_it_cannot_train_a_table():
         step = nn.TrainOneStepCell(net, nn.Momentum(net.trainable_params(), 0.1, 0.9))
         for number in range(2):
             step(*batch(number))
+        net.embedding.embedding_table.asnumpy()  # A GPU reports it here.
 
 
 @pytest.mark.parametrize(
