@@ -27,6 +27,7 @@ from ms_optim.checkpoints.torch_classes import Receiver, flags_of, note_flags
 from ms_optim.checkpoints.torch_layouts import SLOTS, nested
 from ms_optim.compiler.counts import COUNT_PREFIX, SMALLEST_POWER
 from ms_optim.compiler.rates import RATE, of_group
+from ms_optim.engine.tables import WINDOW_PREFIX
 from ms_optim.settings.request import Request
 from ms_optim.state.entries import Role, StateEntry
 
@@ -41,6 +42,7 @@ FOREIGN_PREFIXES = (
 _OWN_PREFIXES = (
     *(COUNT_PREFIX, GROUP_PREFIX, MISSED_PREFIX, "master.", "accumulated.", "accumulated_any."),
     *("ema.", "ema_updates.", "swa.", "swa_count.", "slow_weights.", "lookahead_updates."),
+    WINDOW_PREFIX,
 )
 _GROUP_RATE = re.compile(rf"{RATE}_group_(\d+)")
 

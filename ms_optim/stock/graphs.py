@@ -36,7 +36,10 @@ class _CompiledStep:
         self._facts = self._facts_of(engine)
 
     def _held(self, engine: Engine) -> tuple[ms.Parameter, ...]:
-        return (*engine.weights, *engine.scalars.saved.values()) if self._holds_memory else ()
+        if not self._holds_memory:
+            return ()
+        tables = (each.weights for each in engine.request.tables.values() if not each.has_own_rule)
+        return (*engine.weights, *tables, *engine.scalars.saved.values())
 
     def _facts_of(self, engine: Engine) -> tuple[list[bool], list[int]]:
         addresses = map(_mindspore.address_of, self._held(engine))

@@ -212,10 +212,12 @@ class TorchStyle(Optimizer):
     def _refuse_assignment(self, name: str) -> None:
         """As in torch, the settings are in `param_groups`, and attributes are the user's own."""
 
-    def add_param_group(self, param_group: Mapping[str, object]) -> None:
-        """Add parameters, with settings of their own. Their gradients go last."""
-        super().add_param_group(self._as_our_group(param_group))  # type: ignore[arg-type]
-        self._show_groups([param_group])
+    def add_param_group(
+        self, param_group: Mapping[str, object], *more: Mapping[str, object]
+    ) -> None:
+        """Add groups of parameters, with settings of their own. Their gradients go last."""
+        super().add_param_group(*map(self._as_our_group, (param_group, *more)))  # type: ignore[arg-type]
+        self._show_groups([param_group, *more])
 
     def step(self, gradients: Gradients) -> Tensor:
         """The same as `opt(gradients)`."""
