@@ -59,6 +59,9 @@ address_of: Callable[[ms.Tensor], int] = private(
 dtype_of: Callable[[ms.Tensor], object] = private(
     _NATIVE, "TensorPy._dtype.__get__", attrgetter("dtype")
 )
+requires_grad: Callable[[ms.Parameter], bool] = private(
+    _NATIVE, "TensorPy._requires_grad.__get__", attrgetter("requires_grad")
+)
 is_view: Callable[[ms.Tensor], bool] = private(
     _NATIVE, "TensorPy._need_contiguous", _has_view_layout
 )

@@ -12,7 +12,6 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from operator import attrgetter
 from typing import TypeVar
 
 import mindspore as ms
@@ -22,7 +21,6 @@ from ms_optim.backends import transfer
 from ms_optim.engine.engine import Engine
 
 _Result = TypeVar("_Result")
-_is_trainable = attrgetter("requires_grad")
 
 
 class _CompiledStep:
@@ -43,7 +41,7 @@ class _CompiledStep:
 
     def _facts_of(self, engine: Engine) -> tuple[list[bool], list[int]]:
         addresses = map(_mindspore.address_of, self._held(engine))
-        return list(map(_is_trainable, engine.weights)), list(addresses)
+        return list(map(_mindspore.requires_grad, engine.weights)), list(addresses)
 
     def is_current(self) -> bool:
         engine = self.engine()

@@ -39,6 +39,7 @@ def test_weights_set_later_are_not_overwritten(dtype, load, mode, backend):
         assert values([layer.weight])[0].item() == new - 1
 
 
+@pytest.mark.bfloat16
 def test_weights_and_gradients_of_mixed_dtypes(mode, backend):
     dtypes = [ms.float32, ms.float16, ms.bfloat16]
     pairs = [(weight, gradient) for weight in dtypes for gradient in dtypes]
@@ -49,6 +50,7 @@ def test_weights_and_gradients_of_mixed_dtypes(mode, backend):
     assert len(optimizer.master_weights) == 6
 
 
+@pytest.mark.bfloat16
 def test_stochastic_rounding_is_unbiased_seeded_and_resumable(mode, backend):
     def run(steps, seed=0, start=None):
         weight = parameter(np.ones(5000) if start is None else start[0], dtype=ms.bfloat16)

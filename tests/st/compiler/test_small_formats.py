@@ -84,6 +84,7 @@ def test_a_split_master_always_rounds_to_its_weight(dtype):
     assert (errors < np.where(codes[0] == 127, 2, 1) * half_step).all()
 
 
+@pytest.mark.bfloat16
 def test_every_third_byte_is_kept_on_both_sides_of_a_power_of_two(backend):
     bits = np.arange(0x3F7E0000, 0x3F820000, 0x100, dtype=np.uint32)
     masters = np.concatenate([bits, bits | 0x80000000]).view(np.float32)
@@ -122,6 +123,9 @@ def test_updates_below_the_last_bit_of_a_split_master_add_up(dtype, mode, backen
 
 @LOW
 def test_backends_round_a_split_master_alike_and_it_resumes(dtype):
+    if (support.DEVICE, dtype) == ("GPU", ms.bfloat16):
+        pytest.skip("MindSpore has no bfloat16 kernels on GPU")
+
     def build(backend, start):
         params = [parameter(each, f"w{i}", dtype) for i, each in enumerate(start)]
         options = dict(master_bits=24, state_dtype="int8", ema=0.5, backend=backend)

@@ -54,6 +54,7 @@ def test_epsilon_does_not_underflow(mode, backend):
     assert weight.asnumpy().tolist() == [1, 0.875]
 
 
+@pytest.mark.bfloat16
 def test_counters_keep_counting(mode, backend):
     optimizer = ms_optim.Adam([parameter([1], dtype=ms.bfloat16)], backend=backend)
     step, gradient = stepper(optimizer), [tensor([1], ms.bfloat16)]

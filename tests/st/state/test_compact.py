@@ -43,6 +43,7 @@ def test_it_loads_into_any_format_as_a_float32_one_would(written, read, loader, 
 
 
 @pytest.mark.parametrize("way", ["state_dict", "shards"])
+@pytest.mark.bfloat16
 def test_a_run_resumes_exactly_even_if_the_weights_come_last(way, tmp_path, backend):
     first = trained(**SMALL, compact_checkpoints=True, backend=backend)
     second = build(seed=1, **SMALL, compact_checkpoints=True, backend=backend)
