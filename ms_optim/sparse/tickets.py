@@ -24,8 +24,8 @@ MOVED = 1024 * AT_REST
 
 EDITED = (
     "a sparse embedding's gradient was clipped or edited, but only stands for the rows' gradients, "
-    "so it can only be added or multiplied by a number; pass clip_norm or weight_decay to the "
-    "optimizer instead, or leave the embedding's handle out of the edit"
+    "so it can only be added or multiplied by a number other than 0; pass clip_norm or "
+    "weight_decay to the optimizer instead, or leave the embedding's handle out of the edit"
 )
 
 
@@ -46,6 +46,9 @@ def factors_in(tickets: np.ndarray) -> dict[int, float]:
     check_tickets(tickets.shape)
     slots = (tickets[:SLOTS] != 0).nonzero()[0].tolist()
     factors = [tickets.item(slot) / VALUE for slot in slots]
+    # Where the norm overflows, a clip multiplies by 0. Only the signs of the zeros show a ticket.
+    if not slots and np.signbit(tickets[0]) != np.signbit(tickets[SLOTS]):
+        raise RuntimeError(EDITED)
     if not any(map(math.isnan, factors)):
         excess = abs(sum(factors) + tickets.item(SLOTS) * CHECK_SHARE / VALUE)
         if excess > CHECK_TOLERANCE * sum(map(abs, factors)) or not all(map(_is_meant, factors)):

@@ -381,6 +381,10 @@ def scaled_and_clipped(gradients, handle):
     return gradients[0], ops.clip_by_norm(gradients[1] * 1000, 1.0)
 
 
+def clipped_under_a_loss_scale(gradients, handle):
+    return ops.clip_by_global_norm((gradients[0] * 65536, gradients[1] * 65536), 65536.0)
+
+
 def by_largest_element(gradients, handle):
     return gradients[0], gradients[1] / gradients[1].abs().max()
 
@@ -410,11 +414,10 @@ def through_float16(gradients, handle):
 
 
 EDITS = [by_global_norm, by_a_loose_norm, by_largest_element, by_value, from_below, to_signs]
+AFTER_A_FACTOR = [scaled_and_clipped, clipped_under_a_loss_scale]
 
 
-@pytest.mark.parametrize(
-    "edit", [*EDITS, scaled_and_clipped, with_noise, with_decay, through_float16]
-)
+@pytest.mark.parametrize("edit", [*EDITS, *AFTER_A_FACTOR, with_noise, with_decay, through_float16])
 def test_an_edit_that_cannot_reach_the_rows_is_refused(edit, mode, backend):
     step = Editing(edit, backend)
     with pytest.raises(RuntimeError, match="pass clip_norm"):
@@ -423,7 +426,7 @@ def test_an_edit_that_cannot_reach_the_rows_is_refused(edit, mode, backend):
     assert rows_of(step.network.embedding) == [0, 0] and not step.network.bias.asnumpy().any()
 
 
-@pytest.mark.parametrize("factor", [1 / 3, -1.0, 0.0, 1e-6, 2.0**-40])
+@pytest.mark.parametrize("factor", [1 / 3, -1.0, 1e-6, 2.0**-40])
 def test_a_factor_reaches_the_rows(factor, mode, backend):
     def scaled(gradients, handle):
         return gradients[0], gradients[1] * factor
@@ -431,6 +434,14 @@ def test_a_factor_reaches_the_rows(factor, mode, backend):
     step = Editing(scaled, backend)
     step(FIRST)
     assert rows_of(step.network.embedding) == pytest.approx([-100 * factor, 0], rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_zeros_of_one_sign_are_the_gradient_of_an_unused_table(zero, mode, backend):
+    embedding = on_device(1, 1)
+    optimizer = ms_optim.SGD(embedding.trainable_params(), 1, backend=backend)
+    support.stepper(optimizer)([np.full(embedding.handle.shape, zero)])
+    assert rows_of(embedding) == [1, 1]
 
 
 def test_clip_norm_sees_the_rows(mode, backend):

@@ -142,7 +142,8 @@ KERNEL collect(const Receive a) {
   }
   __syncthreads();
   double excess = fabs(sum + a.tickets[SLOTS] / VALUE * CHECK_SHARE);
-  bool is_edited = has_odd || excess > CHECK_TOLERANCE * magnitude;
+  bool signs_differ = (__double_as_longlong(a.tickets[0]) ^ __double_as_longlong(a.tickets[SLOTS])) < 0;
+  bool is_edited = has_odd || (!claims && signs_differ) || excess > CHECK_TOLERANCE * magnitude;
   for (int slot = threadIdx.x; slot < SLOTS; slot += THREADS) {
     Letter* letter = a.slots->letters[slot];
     bool is_claimed = a.tickets[slot] != 0;
