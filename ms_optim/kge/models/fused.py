@@ -31,6 +31,10 @@ _HEADERS = (
 )
 
 
+def kernel_source() -> str:
+    return "\n".join(native_text(*header) for header in _HEADERS)
+
+
 def fused_gradients(
     model: str, loss: LossSpec, corrupts_heads: bool, backend: str = "auto"
 ) -> Gradients | None:
@@ -38,8 +42,7 @@ def fused_gradients(
     backend = requested_backend(backend)
     if model not in _MODELS or not devices.current().is_host:
         return None
-    source = "\n".join(native_text(*header) for header in _HEADERS)
-    built = fused_or_none(backend, lambda: library.for_cpu(source))
+    built = fused_or_none(backend, lambda: library.for_cpu(kernel_source()))
     if built is None:
         return None
     settings = [  # As in native/gradients.h. At temperature 0 the softmax is uniform.

@@ -69,6 +69,18 @@ DEVICE Shorts to_float16(Floats x) {
   asm("vcvtps2ph $0, %1, %0" : "=x"(result) : "v"(x));
   return result;
 }
+#elif defined(__aarch64__)
+// One instruction, from a register with the lanes `from` to one with the lanes `to`.
+#define NEON(Result, name, Argument, instruction, to, from)          \
+  DEVICE Result name(Argument x) {                                   \
+    Result result;                                                   \
+    asm(instruction " %0." to ", %1." from : "=w"(result) : "w"(x)); \
+    return result;                                                   \
+  }
+NEON(Floats, lanes_sqrt, Floats, "fsqrt", "4s", "4s")
+NEON(Floats, lanes_floor, Floats, "frintm", "4s", "4s")
+NEON(Floats, from_float16, Shorts, "fcvtl", "4s", "4h")
+NEON(Shorts, to_float16, Floats, "fcvtn", "4h", "4s")
 #else
 DEVICE Floats lanes_sqrt(Floats x) { EACH_LANE(MATH(sqrtf)(x[l])); }
 DEVICE Floats lanes_floor(Floats x) { EACH_LANE(MATH(floorf)(x[l])); }
@@ -89,6 +101,15 @@ DEVICE Shorts to_float16(Floats x) {
 }
 #endif
 
+#if defined(__aarch64__)
+// Compilers widen these one at a time. Four bytes travel as a float, which has a register.
+NEON(Floats, from_bfloat16, Shorts, "shll", "4s", "4h, #16")
+NEON(Ints, signed_shorts, float, "sxtl", "8h", "8b")
+NEON(Ints, unsigned_shorts, float, "uxtl", "8h", "8b")
+NEON(Ints, first_shorts, Ints, "sxtl", "4s", "4h")
+DEVICE Ints integers(Chars x) { return first_shorts(signed_shorts(bits_as<float>(x))); }
+DEVICE Ints integers(Bytes x) { return first_shorts(unsigned_shorts(bits_as<float>(x))); }
+#else
 #if defined(__AVX2__)
 // Compilers widen these in halves, or one at a time. Clang has no register for a vector of 8 bytes.
 template <class Narrow, int BYTES = sizeof(Narrow)> struct InRegister { typedef Narrow type; };
@@ -106,6 +127,8 @@ template <class Narrow> struct InRegister<Narrow, 8> { typedef double type; };
 WIDENING(Chars, Ints, "vpmovsxbd")
 WIDENING(Bytes, Ints, "vpmovzxbd")
 WIDENING(Shorts, Ints, "vpmovzxwd")
+DEVICE Floats from_bfloat16(Shorts x) { return bits_as<Floats>((Words)integers(x) << 16); }
+#endif
 
 DEVICE Ints greater(Ints x, Ints y) { return x > y ? x : y; }
 DEVICE Ints lesser(Ints x, Ints y) { return x < y ? x : y; }
@@ -140,6 +163,10 @@ DEVICE Shorts low_shorts(Words x) {
   constexpr int LOW = 0x05040100, HIGH = 0x0D0C0908;
   return narrowed<Shorts>((Ints)x, Ints{LOW, HIGH, 0, 0, LOW, HIGH}, Ints{0, 1, 4, 5});
 }
+#elif defined(__aarch64__)
+NEON(Shorts, low_shorts, Words, "xtn", "4h", "4s")
+NEON(float, bytes_of_shorts, Shorts, "xtn", "8b", "8h")
+DEVICE Chars low_bytes(Ints x) { return bits_as<Chars>(bytes_of_shorts(low_shorts((Words)x))); }
 #else
 DEVICE Chars low_bytes(Ints x) { return CONVERT(x, Chars); }
 DEVICE Shorts low_shorts(Words x) { return CONVERT(x, Shorts); }
@@ -157,6 +184,11 @@ struct WideSum {
 #if defined(__AVX2__)
     Wide result;
     asm("vcvtps2pd %1, %0" : "=v"(result) : "x"(narrow));
+    return result;
+#elif defined(__aarch64__)
+    Wide result;
+    if (half) asm("fcvtl2 %0.2d, %1.4s" : "=w"(result) : "w"(x));
+    else asm("fcvtl %0.2d, %1.2s" : "=w"(result) : "w"(x));
     return result;
 #else
     return CONVERT(narrow, Wide);

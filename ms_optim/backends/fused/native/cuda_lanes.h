@@ -28,6 +28,7 @@ DEVICE Floats from_float16(Shorts x) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(x));
   return result;
 }
+DEVICE Floats from_bfloat16(Shorts x) { return bits_as<Floats>((Words)x << 16); }
 DEVICE Shorts to_float16(Floats x) {
   Shorts result;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result) : "f"(x));

@@ -99,6 +99,15 @@ struct FlushSubnormals {
   unsigned before = __builtin_ia32_stmxcsr();
   FlushSubnormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
   ~FlushSubnormals() { __builtin_ia32_ldmxcsr(before); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t FZ = 1 << 24;
+  uint64_t before;
+  static void set(uint64_t control) { asm volatile("msr fpcr, %0" : : "r"(control) : "memory"); }
+  FlushSubnormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(before));
+    set(before | FZ);
+  }
+  ~FlushSubnormals() { set(before); }
 #else
   FlushSubnormals() {}
 #endif

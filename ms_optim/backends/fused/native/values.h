@@ -87,7 +87,7 @@ DEVICE Floats nearest_bfloat16(Floats x) {
 }
 template <> struct Format<bfloat16> {
   typedef Shorts Raw;
-  static DEVICE Floats widen(Raw x) { return bits_as<Floats>((Words)integers(x) << 16); }
+  static DEVICE Floats widen(Raw x) { return from_bfloat16(x); }
   static DEVICE Raw narrow(Floats x) { return low_shorts(bits_as<Words>(nearest_bfloat16(x)) >> 16); }
 };
 // For values that are rounded already.

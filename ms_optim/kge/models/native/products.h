@@ -9,14 +9,17 @@
 #pragma GCC optimize("tree-vectorize", "vect-cost-model=dynamic", "fp-contract=off")
 #endif
 
+// A tile of sums fills the registers that its factors leave.
 #if defined(__AVX512F__)
-constexpr int WIDTH = 16, TILE_ROWS = 8;
+constexpr int WIDTH = 16, TILE_ROWS = 8, TILE_VECTORS = 3;
 #elif defined(__AVX2__)
-constexpr int WIDTH = 8, TILE_ROWS = 4;
+constexpr int WIDTH = 8, TILE_ROWS = 4, TILE_VECTORS = 3;
+#elif defined(__aarch64__)
+constexpr int WIDTH = 4, TILE_ROWS = 4, TILE_VECTORS = 5;
 #else
-constexpr int WIDTH = 4, TILE_ROWS = 4;
+constexpr int WIDTH = 4, TILE_ROWS = 4, TILE_VECTORS = 3;
 #endif
-constexpr int TILE_VECTORS = 3;  // A tile of sums fills three quarters of the registers.
+static_assert(WIDTH % TILE_ROWS == 0, "rows are padded to whole vectors, and must fill whole tiles");
 constexpr int ROWS_AHEAD = 8;  // A panel's rows lie too far apart for the processor to foresee.
 
 typedef float Floats __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
@@ -35,6 +38,9 @@ static inline float sum_of(Floats x) {
 static inline Floats multiply_add(Floats a, Floats b, Floats sum) {
 #if defined(__FMA__)
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#elif defined(__aarch64__)
+  asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
   return sum;
 #else
   return a * b + sum;
@@ -93,19 +99,19 @@ struct Product {
       Floats sums[TILE_ROWS][VECTORS] = {};
       const float *a = left + row * left_row_stride, *b = right + column;
       for (int64_t k = 0; k < inner; k++, a += left_inner_stride, b += pitch) {
-        _Pragma("GCC unroll 4") for (int v = 0; v < VECTORS; v++) {
+        _Pragma("GCC unroll 8") for (int v = 0; v < VECTORS; v++) {
           __builtin_prefetch(b + ROWS_AHEAD * pitch + v * WIDTH);
         }
         _Pragma("GCC unroll 8") for (int i = 0; i < TILE_ROWS; i++) {
           Floats factor = splat(a[i * left_row_stride]);
-          _Pragma("GCC unroll 4") for (int v = 0; v < VECTORS; v++) {
+          _Pragma("GCC unroll 8") for (int v = 0; v < VECTORS; v++) {
             sums[i][v] = multiply_add(factor, ((const Floats*)b)[v], sums[i][v]);
           }
         }
       }
       _Pragma("GCC unroll 8") for (int i = 0; i < TILE_ROWS; i++) {
         Floats* to = (Floats*)(out + (row + i) * pitch + column);
-        _Pragma("GCC unroll 4") for (int v = 0; v < VECTORS; v++) to[v] = sums[i][v];
+        _Pragma("GCC unroll 8") for (int v = 0; v < VECTORS; v++) to[v] = sums[i][v];
       }
     }
   }
