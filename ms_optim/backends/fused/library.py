@@ -10,6 +10,7 @@ from ms_optim._mindspore import configured_op_threads
 from ms_optim.backends import cuda
 from ms_optim.backends.fused import cache, compilers, nvrtc
 from ms_optim.backends.fused.compilers import FusedUnavailableError
+from ms_optim.support.cores import usable_cores
 
 _libraries: dict[Path, ctypes.CDLL] = {}
 _modules: dict[Path, cuda.Module] = {}
@@ -23,9 +24,7 @@ def thread_count() -> int:
         if not own.strip().isdecimal() or int(own) < 1:
             raise ValueError(f"MS_OPTIM_NUM_THREADS must be a positive integer, got {own!r}")
         return int(own)
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    cores = usable_cores()
     openmp = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return min(cores, configured_op_threads() or (openmp.isdecimal() and int(openmp)) or cores)
 

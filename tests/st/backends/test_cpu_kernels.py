@@ -1,6 +1,5 @@
 """Threads, and processors without wide vectors."""
 
-import os
 import platform
 import subprocess
 import sys
@@ -54,7 +53,7 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
 
 def test_thread_settings(monkeypatch):
     monkeypatch.delenv("MS_OPTIM_NUM_THREADS", raising=False)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
+    monkeypatch.setattr(library, "usable_cores", lambda: 6)
     for openmp, expected in (("", 6), ("3", 3), ("2,1", 2), ("64", 6)):
         monkeypatch.setenv("OMP_NUM_THREADS", openmp)
         assert library.thread_count() == expected
