@@ -8,8 +8,9 @@ import weakref
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 
-import mindspore as ms
 import numpy as np
+
+from ms_optim._mindspore import current_stream
 
 THREADS, WARP = 256, 32  # Of a block, as in native/cuda_lanes.h.
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
@@ -32,25 +33,11 @@ def _call(name: str, *arguments: object) -> None:
     check(getattr(_driver(), name)(*arguments), name)
 
 
-def _device() -> c_int:
-    device = c_int()
-    _call("cuInit", 0)
-    _call("cuDeviceGet", byref(device), ms.get_current_device()[1])
-    return device
-
-
-def compute_capability() -> int:
-    """Of MindSpore's device, such as 90."""
-    major, minor = c_int(), c_int()
-    _call("cuDeviceGetAttribute", byref(major), _CAPABILITY_MAJOR, _device())
-    _call("cuDeviceGetAttribute", byref(minor), _CAPABILITY_MINOR, _device())
-    return major.value * 10 + minor.value
-
-
 @functools.cache
 def _context() -> c_void_p:
+    """That of MindSpore's stream. `ms.get_current_device()` misses a card chosen by `DEVICE_ID`."""
     context = c_void_p()
-    _call("cuDevicePrimaryCtxRetain", byref(context), _device())
+    _call("cuStreamGetCtx", c_void_p(current_stream()), byref(context))
     return context
 
 
@@ -60,6 +47,22 @@ def _in_context(name: str, *arguments: object, library: ctypes.CDLL | None = Non
         check(getattr(library or _driver(), name)(*arguments), name)
     finally:
         _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def compute_capability() -> int:
+    """Of MindSpore's card, such as 90."""
+    card, major, minor = c_int(), c_int(), c_int()
+    _in_context("cuCtxGetDevice", byref(card))
+    _call("cuDeviceGetAttribute", byref(major), _CAPABILITY_MAJOR, card)
+    _call("cuDeviceGetAttribute", byref(minor), _CAPABILITY_MINOR, card)
+    return major.value * 10 + minor.value
+
+
+def driver_release() -> tuple[int, int]:
+    """The newest CUDA release whose PTX the driver can compile, such as (11, 4)."""
+    version = c_int()
+    _call("cuDriverGetVersion", byref(version))
+    return version.value // 1000, version.value % 1000 // 10
 
 
 def for_the_launcher() -> list[int]:
@@ -160,11 +163,11 @@ class Event:
 
 
 class Module:
-    """PTX, which the driver has compiled for the card."""
+    """Kernels on the card, from PTX or machine code."""
 
-    def __init__(self, ptx: bytes) -> None:
+    def __init__(self, image: bytes) -> None:
         self._handle, self._functions = c_void_p(), dict[str, int]()
-        _in_context("cuModuleLoadData", byref(self._handle), ptx)
+        _in_context("cuModuleLoadData", byref(self._handle), image)
 
     def function(self, name: str) -> int:
         if name not in self._functions:

@@ -49,7 +49,7 @@ def folder() -> Path:
 
 
 def built(source: str, compiler: Compiler | Nvrtc) -> Path:
-    """The path of `source` as a shared library or as PTX, built now unless a sound entry exists."""
+    """The path of `source` as a library or a GPU's code, built now unless a sound entry exists."""
     key = hashlib.sha256(repr((source, compiler)).encode()).hexdigest()[:40]
     entry = folder() / f"{key}{compiler.suffix}"
     if not _is_sound(entry):

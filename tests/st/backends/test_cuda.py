@@ -9,13 +9,14 @@ import pytest
 
 import ms_optim
 from ms_optim import sparse
-from ms_optim.backends import fallback
+from ms_optim.backends import cuda, fallback
 from ms_optim.backends.fused import library, nvrtc
 from tests import support
 from tests.table import every_row
 
 pytestmark = support.gpu_only
 
+NEW_DRIVER = (13, 0)
 EVERYTHING = {
     "clip_norm": 1.0,
     "clip_value": 0.5,
@@ -67,10 +68,32 @@ def test_so_do_row_updates(optimizer, sources):
 
 
 def test_a_card_newer_than_nvrtc_gets_its_newest_ptx():
-    assert nvrtc.for_capability(75).architecture == 75
-    assert 80 <= nvrtc.for_capability(199).architecture < 199
+    assert nvrtc.for_card(75, NEW_DRIVER).architecture == 75
+    assert 80 <= nvrtc.for_card(199, NEW_DRIVER).architecture < 199
     with pytest.raises(ms_optim.FusedUnavailableError, match=r"compute capability 3\.5"):
-        nvrtc.for_capability(35)
+        nvrtc.for_card(35, NEW_DRIVER)
+
+
+def test_a_driver_older_than_nvrtc_gets_machine_code(monkeypatch):
+    images = []
+    monkeypatch.setattr(library, "_modules", {})
+    monkeypatch.setattr(cuda, "Module", images.append)
+    monkeypatch.setattr(cuda, "compute_capability", lambda: 75)
+    own = tuple(map(int, nvrtc.for_this_card().version.split(".")))
+    for release in ((11, 0), own):
+        monkeypatch.setattr(cuda, "driver_release", lambda release=release: release)
+        library.for_gpu('extern "C" __global__ void fill(float* x) { *x = 1; }')
+    machine_code, ptx = images
+    assert machine_code.startswith(b"\x7fELF") and b".text.fill" in machine_code
+    assert nvrtc.for_card(75, (11, 0)).target == "sm_75"
+    assert b".target sm_75" in ptx and b".entry fill" in ptx
+
+
+def test_subnormals_are_flushed_as_on_the_cpu():
+    weight = support.parameter([0, 0])
+    optimizer = ms_optim.SGD([weight], 0.25, backend="fused")
+    optimizer([support.tensor([2.0**-125, 2.0**-124])])
+    assert weight.asnumpy().tolist() == [0, -(2.0**-126)]
 
 
 def test_compiling_leaves_the_locale_alone():
@@ -84,7 +107,7 @@ def test_compiling_leaves_the_locale_alone():
         locale.setlocale(locale.LC_CTYPE, before)
 
 
-def refuse_the_module(ptx):
+def refuse_the_module(image):
     raise OSError("cuModuleLoadData gave CUDA error 222")
 
 
@@ -100,7 +123,7 @@ def refuse_the_module(ptx):
 def test_whatever_fails_gives_one_warning_and_the_primitive_backend(spoil, cause, monkeypatch):
     monkeypatch.setattr(fallback, "_reasons_given", set())
     monkeypatch.setattr(library, "_modules", {})
-    for cached in ("_library", "for_capability"):
+    for cached in ("_library", "for_card"):
         monkeypatch.setattr(nvrtc, cached, getattr(nvrtc, cached).__wrapped__)
     spoil(monkeypatch)
     embedding = sparse.Embedding(2, 1, embedding_table="zeros")
