@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import os
 import platform
-import shutil
-import subprocess
-import sys
 from collections.abc import Callable
 from importlib import metadata
 
@@ -19,16 +15,13 @@ from ms_optim import devices
 from ms_optim._mindspore import TESTED, release, require_supported_numpy
 from ms_optim.backends.fused import cache, compilers, launcher, nvrtc
 from ms_optim.backends.fused.library import thread_count
-
-_TRY_THE_GPU = "import mindspore as ms; ms.set_device('GPU'); (ms.Tensor([1.0]) + 1).asnumpy()"
-
-
-class _Problem(Exception):
-    """What is wrong, and how to mend it."""
+from ms_optim.cli import gpu_checks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Each line starts with ok or PROBLEM. After any PROBLEM, the exit status is 1."
+    parser.epilog = (
+        "Each line starts with ok, WARNING or PROBLEM. After any PROBLEM, the exit status is 1."
+    )
 
 
 def _numpy() -> str:
@@ -38,7 +31,7 @@ def _numpy() -> str:
 
 def _mindspore() -> str:
     if release() < TESTED[0]:
-        raise _Problem(f"{ms.__version__} is too old; run: pip install 'mindspore>=2.7.1'")
+        raise RuntimeError(f"{ms.__version__} is too old; run: pip install 'mindspore>=2.7.1'")
     return ms.__version__ + (", newer than the tested versions" if release() > TESTED[-1] else "")
 
 
@@ -49,24 +42,6 @@ def _torch() -> str:
         return "not installed; only `ms-optim bench` would use it"
 
 
-def _output_of(command: list[str]) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
-
-
-def _gpu() -> str:
-    cards = _output_of(["nvidia-smi", "-L"]) if shutil.which("nvidia-smi") else None
-    if cards is None or cards.returncode or not cards.stdout.strip():
-        return "none found"
-    card = cards.stdout.splitlines()[0].split(" (UUID")[0]
-    if _output_of([sys.executable, "-c", _TRY_THE_GPU]).returncode:
-        raise _Problem(
-            f"{card}, but MindSpore's GPU plugin does not load. It needs CUDA 11.1 or 11.6 and "
-            "cuDNN 8: point CUDA_HOME at that toolkit (it is now "
-            f"{os.environ.get('CUDA_HOME', 'unset')}), and add its lib64 to LD_LIBRARY_PATH"
-        )
-    return card
-
-
 def _route() -> str:
     if devices.current().is_cuda:
         return f"{nvrtc.for_this_card()} builds the kernels, and the CUDA driver launches them"
@@ -74,7 +49,9 @@ def _route() -> str:
 
 
 def _cache() -> str:
-    entries = [*cache.folder().glob("*.so"), *cache.folder().glob("*.ptx")]
+    entries = [
+        each for each in cache.folder().iterdir() if each.suffix in (".so", ".ptx", ".cubin")
+    ]
     megabytes = sum(entry.stat().st_size for entry in entries) / 1e6
     return f"{cache.folder()} ({len(entries)} kernels, {megabytes:.1f} MB)"
 
@@ -92,7 +69,7 @@ def _kernel() -> str:
     optimizer((ms.Tensor(gradient) * 1,))  # An op leaves it on the device, for the direct launch.
     error = np.abs(weight.asnumpy() + gradient / np.linalg.norm(gradient.astype(np.float64))).max()
     if not error < 1e-8:
-        raise _Problem(
+        raise RuntimeError(
             f"built, but wrong by {error:.2g}; try another compiler with CXX, "
             "and until then set MS_OPTIM_BACKEND=primitive"
         )
@@ -108,7 +85,8 @@ _CHECKS: dict[str, Callable[[], object]] = {
     "NumPy": _numpy,
     "torch": _torch,
     "device": lambda: devices.current().name,
-    "GPU": _gpu,
+    "GPU": gpu_checks.gpu,
+    "NCCL": gpu_checks.nccl,
     "threads": thread_count,
     "compiler": compilers.cpu_compiler,
     "route": _route,
@@ -122,6 +100,8 @@ def run(arguments: argparse.Namespace) -> int:
     for name, check in _CHECKS.items():
         try:
             print(f"ok       {name:13}{check()}", flush=True)
+        except gpu_checks.Caveat as caveat:
+            print(f"WARNING  {name:13}{caveat}", flush=True)
         except Exception as error:  # Whatever is broken, the other checks are still of use.
             problems += 1
             print(f"PROBLEM  {name:13}{error}", flush=True)
