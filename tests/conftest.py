@@ -1,10 +1,12 @@
 import gc
 import os
+import warnings
 from pathlib import Path
 
 import mindspore as ms
 import pytest
 
+import ms_optim
 from tests import selection
 from tests.support import BACKENDS, DEVICE, MODES, of_mindspores_api
 
@@ -86,6 +88,15 @@ def mode(request):
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def installed():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "ms_optim.install.. came too late")  # Tests hold classes.
+        ms_optim.install()
+    yield
+    ms_optim.uninstall()
 
 
 @pytest.fixture

@@ -193,9 +193,14 @@ def _misplaced(what: str, tensor: ms.Tensor) -> ValueError:
     return ValueError(f"{what} must be on {devices.current().name}, got device {tensor.device!r}")
 
 
-def refuse_sliced_weights() -> None:
+def slicing_mode() -> str | None:
+    """Return the parallel mode, if it is one that slices weights."""
     mode = ms.get_auto_parallel_context("parallel_mode")
-    if mode in ("semi_auto_parallel", "auto_parallel"):
+    return mode if mode in ("semi_auto_parallel", "auto_parallel") else None
+
+
+def refuse_sliced_weights() -> None:
+    if mode := slicing_mode():
         raise ValueError(
             f"parallel_mode={mode!r} slices weights while a graph compiles, and ms_optim lays out "
             "its state for whole ones; use ParallelMode.DATA_PARALLEL, with shard=True to divide "

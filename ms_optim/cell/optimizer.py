@@ -43,9 +43,9 @@ _NEEDS = {
 }
 
 
-def _while_compiling(engine: Engine) -> None:
-    export.refuse_unexportable(engine)
+def _while_compiling(engine: Engine) -> Engine | None:
     graphs.note_step(engine)
+    return export.stand_in_for(engine)
 
 
 class Optimizer(hooks.StockOptimizer):

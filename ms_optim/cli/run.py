@@ -10,6 +10,7 @@ import runpy
 import sys
 
 from ms_optim.replacing import names
+from ms_optim.replacing.classes import LOGGED, LOGGER
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,9 +23,9 @@ def run(arguments: argparse.Namespace) -> int:
     script = arguments.script[0]
     if not arguments.m and not os.path.exists(script):
         sys.exit(f"ms-optim: error: there is no script {script!r}; for a module, add -m")
-    names.LOGGER.addHandler(logging.StreamHandler())
-    names.LOGGER.setLevel(logging.INFO)
-    names.LOGGER.propagate = False  # Or a script that logs would show each line twice.
+    LOGGER.addHandler(logging.StreamHandler())
+    LOGGER.setLevel(logging.INFO)
+    LOGGER.propagate = False  # Or a script that logs would show each line twice.
     names.install()
     atexit.register(_say_if_idle, os.getpid())
     sys.argv = arguments.script
@@ -37,8 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _say_if_idle(process: int) -> None:
-    if os.getpid() == process and not names.has_replaced_any():
-        names.LOGGER.info(
+    if os.getpid() == process and not LOGGED:
+        LOGGER.info(
             "ms_optim: replaced nothing; the script built no optimizer of MindSpore's. "
             "If it has a class of its own, use one of ms_optim's in its place"
         )

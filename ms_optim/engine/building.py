@@ -36,7 +36,7 @@ from ms_optim.state.scalars import Scalars
 
 
 def build_engine(
-    request: Request, earlier: Engine | None, check_graph: Callable[[Engine], None]
+    request: Request, earlier: Engine | None, check_graph: Callable[[Engine], Engine | None]
 ) -> Engine:
     """Take a request through each stage: Spec, Program, Timetable and backend, state.
 

@@ -48,7 +48,8 @@ class Engine:
     tables: Mapping[int, TableUpdate]  # By the positions of their handles.
     entries: Sequence[StateEntry]
     counts: Counts
-    check_graph: Callable[[Engine], None]  # Called whenever a graph compiles the step.
+    # Called whenever a graph compiles the step. It may return another Engine for that graph.
+    check_graph: Callable[[Engine], Engine | None]
 
     @cached_property
     def step(self) -> GuardedStep:
@@ -88,10 +89,6 @@ class Engine:
         self.counts.before_a_step()
         if self._skips is not None:
             self._skips.before_a_step()
-
-    def before_a_graph(self) -> None:
-        self.check_graph(self)
-        self.before_a_step()
 
     def refuse_graphs(self, reason: str | None) -> None:
         """Make the graphs that hold this step fail with `reason`, or with None run again."""

@@ -26,6 +26,7 @@ class GuardedStep(EagerCell):
     """
 
     inner: DenseStep | StepWithTables
+    stand_in: GuardedStep  # In a graph that is exported.
     _engine: Engine
 
     def __init__(self, engine: Engine, inner: DenseStep | StepWithTables) -> None:
@@ -34,19 +35,22 @@ class GuardedStep(EagerCell):
         def before_a_graph(*_: object) -> bool:
             alive = weak()
             assert alive is not None
-            alive.before_a_graph()
-            return True
+            alive.before_a_step()
+            other = alive.check_graph(alive)
+            alive.step.__dict__["stand_in"] = None if other is None else other.step
+            return other is None
 
         super().__init__(
             inner=inner,
-            may_compile=WhileCompiling(before_a_graph),
+            compiles_itself=WhileCompiling(before_a_graph),
             step=engine.scalars["global_step"],
             _engine=engine,
         )
 
     def construct(self, gradients: Sequence[ms.Tensor | None]) -> ms.Tensor:
-        # As a condition, since a graph drops a call whose result is not used.
-        return self.inner(gradients) if self.may_compile(self.step) else None
+        if self.compiles_itself(self.step):
+            return self.inner(gradients)
+        return self.stand_in(gradients)
 
     def __call__(self, gradients: object) -> ms.Tensor:
         self._engine.before_a_step()

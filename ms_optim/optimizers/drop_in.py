@@ -29,4 +29,5 @@ class StandsIn(ABCMeta, type(nn.Cell)):  # type: ignore[misc]
         return issubclass(type(instance), cls)
 
     def __subclasscheck__(cls, subclass: type) -> bool:
-        return type.__subclasscheck__(vars(cls).get("_replaces", cls), subclass)
+        bases = cls, vars(cls).get("_replaces", cls)
+        return any(type.__subclasscheck__(base, subclass) for base in bases)

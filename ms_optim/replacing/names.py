@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import sys
 import warnings
 from collections.abc import MutableMapping
@@ -12,17 +11,10 @@ from types import ModuleType
 from mindspore import mint, nn
 from mindspore.experimental import optim as experimental
 
-from ms_optim import torch_style
-from ms_optim.cell import optimizer
-from ms_optim.cell.optimizer import Optimizer
-from ms_optim.replacing.classes import CLASSES
+from ms_optim.replacing.classes import CLASSES, LOGGED, TORCH_STYLE_CLASSES
 
-LOGGER = logging.getLogger("ms_optim")
-_TORCH_STYLE = [getattr(torch_style, name) for name in torch_style.__all__ if name[0].isupper()]
 _undo = contextlib.ExitStack()
 _replaced: dict[type, type] = {}  # By the stock class.
-_public_names: dict[type, str] = {}  # By ours.
-_logged: set[str] = set()
 
 
 def install() -> None:
@@ -31,6 +23,9 @@ def install() -> None:
     That covers `mindspore.nn`, `mindspore.experimental.optim` and `mindspore.mint.optim`, but not
     their base classes. Call it before importing code that takes a class by `from ... import`; a
     warning names the modules that already have. A second call changes nothing.
+
+    On Ascend, without a compiler and under automatic parallelism, such a name still builds
+    MindSpore's class, unless it is given one of our keywords. One logged line says why.
 
     Examples:
         >>> ms_optim.install()
@@ -41,21 +36,13 @@ def install() -> None:
     """
     if _replaced:
         return
-    for package, classes in (
-        (nn, CLASSES),
-        (nn.optim, CLASSES),
-        (experimental, _TORCH_STYLE),
-        (mint.optim, _TORCH_STYLE),
-    ):
-        for ours in classes:
-            if isinstance(stock := vars(package).get(ours.__name__), type):
-                _replaced[stock] = ours
-                _public_names.setdefault(ours, f"{package.__name__}.{ours.__name__}")
+    _replaced.update({vars(ours)["_replaces"]: ours for ours in (*CLASSES, *TORCH_STYLE_CLASSES)})
+    for package in (nn, nn.optim, experimental, mint.optim):
+        for stock, ours in _replaced.items():
+            if vars(package).get(ours.__name__) is stock:
                 _set(vars(package), ours.__name__, ours)
     for name in {stock.__module__ for stock in _replaced}:
         _shadow(name)
-    optimizer.OBSERVERS.append(_log)
-    _undo.callback(optimizer.OBSERVERS.remove, _log)
     if late := _holders():
         warnings.warn(
             f"ms_optim.install() came too late for {', '.join(late)}, which stay MindSpore's; "
@@ -75,12 +62,8 @@ def uninstall() -> None:
         True
     """
     _undo.close()
-    for record in (_replaced, _public_names, _logged):
-        record.clear()
-
-
-def has_replaced_any() -> bool:
-    return bool(_logged)
+    _replaced.clear()
+    LOGGED.clear()
 
 
 def _set(names: MutableMapping[str, object], name: str, value: object) -> None:
@@ -107,11 +90,3 @@ def _holders() -> list[str]:
         for key, value in list(vars(module).items())
         if id(value) in stock
     ]
-
-
-def _log(built: Optimizer) -> None:
-    name = next(filter(None, map(_public_names.get, type(built).__mro__)), None)
-    line = f"ms_optim: replaced {name}, on the {built.backend} backend"
-    if name and line not in _logged:
-        _logged.add(line)
-        LOGGER.info(line)

@@ -44,7 +44,13 @@ def _signature_and_attributes(stock: type) -> tuple[list[str], set[str]]:
     tree = list(ast.walk(ast.parse(inspect.getsource(stock))))
     init = next(n for n in tree if isinstance(n, ast.FunctionDef) and n.name == "__init__")
     assigned = (n for n in tree if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store))
-    return [each.arg for each in init.args.args], {each.attr for each in assigned}
+    arguments = (*init.args.args, *init.args.kwonlyargs)
+    return [each.arg for each in arguments], {each.attr for each in assigned}
+
+
+def stock_arguments(stock: type) -> list[str]:
+    """Return the names that a stock constructor takes. `nn.Adam` has two in its **kwargs."""
+    return [*_signature_and_attributes(stock)[0], "use_lazy", "use_offload"]
 
 
 def _dummy() -> list[ms.Parameter]:
@@ -100,7 +106,7 @@ class StockView:
         assert self._stock is not None
         known = {**self._request.defaults, "loss_scale": self._scale}
         known["learning_rate"] = None if known.get("relative_step") else known["lr"]
-        names = [*_signature_and_attributes(self._stock)[0], "use_lazy", "use_offload"]
+        names = stock_arguments(self._stock)
         given = {
             name: first_of(known[name]) if is_numeric(known[name]) else known[name]
             for name in names

@@ -19,6 +19,7 @@ import mindspore as ms
 from ms_optim import _mindspore
 from ms_optim.backends import transfer
 from ms_optim.engine.engine import Engine
+from ms_optim.stock import frames
 
 _Result = TypeVar("_Result")
 
@@ -29,6 +30,7 @@ class _CompiledStep:
     def __init__(self, engine: Engine, holds_memory: bool) -> None:
         self.engine = weakref.ref(engine)
         self._holds_memory = holds_memory
+        self._is_for_export = frames.is_exporting()  # It may hold a copy of the state.
         for each in self._held(engine):  # The first run would move it, which is no change.
             transfer.to_device(each)
         self._facts = self._facts_of(engine)
@@ -45,7 +47,7 @@ class _CompiledStep:
 
     def is_current(self) -> bool:
         engine = self.engine()
-        return engine is None or self._facts_of(engine) == self._facts
+        return engine is None or (self._facts_of(engine) == self._facts and not self._is_for_export)
 
 
 class _Compiling(threading.local):

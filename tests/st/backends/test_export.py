@@ -48,16 +48,17 @@ def training_step(case, backend):
     return ms_optim.TrainStep(network, optimizer, nn.MSELoss())
 
 
-def test_an_exported_step_trains_alike_in_a_process_without_the_library(tmp_path):
+def test_an_exported_step_trains_alike_in_a_process_without_the_library(tmp_path, backend):
     ms.set_context(mode=ms.GRAPH_MODE)
     arrays, expected = support.random_arrays([(4, 200), (4, 2)]), {}
     np.savez(tmp_path / "inputs.npz", *arrays)
     inputs = list(map(ms.Tensor, arrays))
     for case in CASES:
-        step = training_step(case, "primitive")
-        step(*inputs)
+        step = training_step(case, backend)
         keys = list(step.parameters_dict())
-        ms.export(step, *inputs, file_name=str(tmp_path / case), file_format="MINDIR")
+        for _ in range(2 if case == "plain" else 1):  # A second file has the later state.
+            step(*inputs)
+            ms.export(step, *inputs, file_name=str(tmp_path / case), file_format="MINDIR")
         assert list(step.parameters_dict()) == keys
         expected[case] = [float(step(*inputs)) for _ in range(STEPS)]
         assert len(set(expected[case])) > 2
@@ -67,14 +68,16 @@ def test_an_exported_step_trains_alike_in_a_process_without_the_library(tmp_path
     assert losses == {case: pytest.approx(each, rel=1e-5) for case, each in expected.items()}
 
 
-def test_a_fused_step_says_what_to_change(tmp_path, mode):
-    step, inputs = training_step("plain", "fused"), support.random_arrays([(4, 200), (4, 2)])
-    inputs, path = list(map(ms.Tensor, inputs)), str(tmp_path / "step")
-    first = float(step(*inputs))
-    with pytest.raises(ValueError, match='backend="primitive"'):
-        ms.export(step, *inputs, file_name=path, file_format="MINDIR")
-    assert not list(tmp_path.iterdir())
-    assert float(step(*inputs)) != first
+def test_a_script_exports_its_training_graph_after_install(tmp_path, mode, installed):
+    network, inputs = nn.Dense(3, 2), list(map(ms.Tensor, support.random_arrays([(4, 3), (4, 2)])))
+    optimizer = nn.Momentum(network.trainable_params(), 0.1, 0.9)
+    step = nn.TrainOneStepCell(nn.WithLossCell(network, nn.MSELoss()), optimizer)
+    ms.export(step, *inputs, file_name=str(tmp_path / "step"), file_format="MINDIR")
+    expected = [float(step(*inputs)) for _ in range(3)]
+    assert optimizer.backend == "fused" and len(set(expected)) == 3
+    ms.set_context(mode=ms.GRAPH_MODE)
+    loaded = nn.GraphCell(ms.load(str(tmp_path / "step.mindir")))
+    assert [float(loaded(*inputs)) for _ in range(3)] == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_step_with_a_sparse_embedding_says_what_to_change(tmp_path):

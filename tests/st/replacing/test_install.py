@@ -36,7 +36,8 @@ def test_names_are_replaced_and_given_back():
     try:
         assert issubclass(nn.Momentum, ms_optim.Momentum) and nn.optim.Momentum is nn.Momentum
         assert importlib.import_module("mindspore.nn.optim.sgd").SGD is nn.SGD is nn.optim.sgd.SGD
-        assert experimental.RMSprop is torch_style.RMSprop and mint.optim.AdamW is torch_style.AdamW
+        assert issubclass(experimental.RMSprop, torch_style.RMSprop)
+        assert issubclass(mint.optim.AdamW, torch_style.AdamW)
         assert nn.Optimizer is base is nn.optim.optimizer.Optimizer
         optimizer = nn.SGD(support.parameters())
     finally:
