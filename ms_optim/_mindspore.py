@@ -15,7 +15,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-TESTED = ((2, 7, 1), (2, 8, 0), (2, 9, 0), (2, 10, 0))
+TESTED = ((2, 7, 1), (2, 7, 2), (2, 8, 0), (2, 9, 0), (2, 10, 0))
 
 
 def release() -> tuple[int, ...]:
