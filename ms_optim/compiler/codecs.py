@@ -9,7 +9,7 @@ from ms_optim.language import formats
 from ms_optim.language.functions import F
 from ms_optim.language.nodes import Level, Slot
 from ms_optim.language.rule import State
-from ms_optim.language.symbols import Symbol, Value, read
+from ms_optim.language.symbols import Symbol, Value, as_number, read
 
 MASTER = Slot("master", Level.ELEMENT)
 _SMALLEST_NORMAL = 2.0**-126
@@ -207,6 +207,15 @@ class Weight:
         # A master that does not round to the weight is stale: the user has set the weight.
         master = read(MASTER)
         return F.where(formats.rounded(master, self.dtype) == own, master, own)
+
+    def as_stored(self, value: Value, seed: Symbol | None) -> Value:
+        """Return what `decode` gives once `value` has been encoded."""
+        writes = [each for _, each in self.encode(value, seed)]
+        if isinstance(self.master, Split):
+            byte, weight = (Symbol(as_number(each)) for each in writes)
+            return self.master._joined(weight, byte)
+        is_rounded = self.master is None and self.dtype == "float16"
+        return formats.rounded(value, self.dtype) if is_rounded else writes[0]
 
     def encode(self, value: Value, seed: Symbol | None) -> Writes:
         own = weight_slot(self.dtype)

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import reduce
+from functools import partial, reduce
 
 from ms_optim.compiler.program import Kernel, Program, Store
 from ms_optim.language import nodes
@@ -45,7 +45,10 @@ def _next(tick: Tick, earliest: int) -> int:
 
 @dataclass
 class Sum:
-    """A pass adds up `left * right`; `result` is zero unless `when` holds."""
+    """A pass adds up `left * right`; `result` is zero unless `when` holds.
+
+    Those are the first arguments of a `dot`. Any others only keep it out of earlier passes.
+    """
 
     result: Node
     left: Node
@@ -110,10 +113,9 @@ class _Arranger:
     def timetable(self) -> Timetable:
         for index, kernel in enumerate(self.program.kernels):
             self.lower_stores(index, kernel)
-        for store in self.program.stores:
-            self.time(store.value)
-            self.time(store.when)
-        step_roots = [part for store in self.program.stores for part in (store.value, store.when)]
+        step_roots = [part for store in self.program.stores for part in store.parts]
+        for root in (*step_roots, *self.program.totals):
+            self.time(root)
         for index in range(len(self.program.kernels)):
             step_roots += self.place(index)
         works = [work for each in self.works for work in each.values()]
@@ -130,7 +132,7 @@ class _Arranger:
             if found.level is Level.STEP:
                 step[self.time(found)].values.append(found)
         for store in self.program.stores:
-            step[max(self.time(store.value), self.time(store.when))].stores.append(store)
+            step[max(map(self.time, store.parts))].stores.append(store)
         for change in changing:
             step[self.time(change[2])].settings.append(change)
         return Timetable(dict(step), [dict(each) for each in self.works])
@@ -163,18 +165,17 @@ class _Arranger:
 
     def lower_stores(self, index: int, kernel: Kernel) -> None:
         copies, last = [], 0
-        for store in kernel.stores:
-            value, when = self.lower(index, store.value), self.lower(index, store.when)
-            if value is load(store.slot):
+        for store in (each.rewritten(partial(self.lower, index)) for each in kernel.stores):
+            if store.value is load(store.slot):
                 continue
             if store.slot.level is Level.MATRIX:
-                condition, known = self.export(index, when, Level.TENSOR)
-                copies.append((store.slot, value.attr, condition))
+                condition, known = self.export(index, store.when, Level.TENSOR)
+                copies.append((store.slot, store.value.attr, condition))
                 last = max(last, known)
             else:
-                self.time(value)
-                self.time(when)
-                self.pending[index].append(Store(store.slot, value, when))
+                for part in store.parts:
+                    self.time(part)
+                self.pending[index].append(store)
         if copies:  # After the last call, since any call may read the old value.
             self.works[index][_next(Tick.OPS, max([last, *self.works[index]]))].copies = copies
 
@@ -229,15 +230,15 @@ class _Arranger:
     def place(self, index: int) -> list[Node]:
         """Give each of a kernel's stores and sums its time. Returns the scalars they read."""
         works, stores = self.works[index], self.pending[index]
-        roots = [part for store in stores for part in (store.value, store.when)]
+        roots = [part for store in stores for part in store.parts]
         roots += self.terms[index].values()
         for found in walk(roots):
             if found.op == "dot":
                 time = self.time(found) - len(Tick) + Tick.ELEMENT - Tick.TENSOR
-                works[time].sums.append(Sum(found, *found.args))
+                works[time].sums.append(Sum(found, *found.args[:3]))
         for store in stores:
-            earliest = max(self.time(store.value), self.time(store.when))
-            works[_next(_TICK_OF_LEVEL[store.slot.level], earliest)].stores.append(store)
+            earliest = max(map(self.time, store.parts))
+            works[_next(_TICK_OF_LEVEL[store.level], earliest)].stores.append(store)
         passes = [works[time] for time in sorted(works) if tick_of(time) is Tick.ELEMENT]
         for position, work in enumerate(passes):
             _store_or_defer(work, passes[position + 1 :])

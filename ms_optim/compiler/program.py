@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +17,7 @@ from ms_optim.protocols import Cell
 GRADIENT = Slot("gradient", Level.ELEMENT, "any")  # Reads as zero where there is none.
 PRESENT = node("present", level=Level.TENSOR)  # Whether the tensor has a gradient in this step.
 TENSOR_KEY = node("key", level=Level.TENSOR)  # An integer that follows the parameter's name.
+TENSOR_INDEX = node("index", level=Level.TENSOR)  # Its place among the program's members.
 ALWAYS = Symbol(TRUE)
 UNTOUCHED = 0x9E3779 * 2.0**-124  # Marks the rows that a RowTensor lacks. No sum can feel it.
 
@@ -36,11 +37,27 @@ def setting(name: str) -> Node:
 
 @dataclass(frozen=True)
 class Store:
-    """Write `value` to `slot` if `when` holds. Every read of a slot sees it as before the step."""
+    """Write `value` to `slot` if `when` holds. Every read of a slot sees it as before the step.
+
+    With an `index`, the slot is a step-wide vector. The step writes one number of it, or each
+    tensor writes its own.
+    """
 
     slot: Slot
     value: Node
     when: Node = TRUE
+    index: Node | None = None
+
+    @property
+    def level(self) -> Level:
+        return self.slot.level if self.index is None else max(self.slot.level, self.index.level)
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return (self.value, self.when) + (() if self.index is None else (self.index,))
+
+    def rewritten(self, change: Callable[[Node], Node]) -> Store:
+        return Store(self.slot, *map(change, self.parts))
 
 
 def store(target: Slot | Symbol, value: Value, when: Symbol = ALWAYS) -> Store:
@@ -55,6 +72,10 @@ def store(target: Slot | Symbol, value: Value, when: Symbol = ALWAYS) -> Store:
             f"{slot.name} is one number for each tensor, but the rule gives it one for each element"
         )
     return Store(slot, recorded, when.node)
+
+
+def store_at(vector: Slot, index: Value, value: Value, when: Symbol) -> Store:
+    return Store(vector, as_number(value), when.node, as_number(index))
 
 
 @dataclass(frozen=True)
@@ -84,6 +105,7 @@ class Kernel:
     stores: tuple[Store, ...]
     terms: Mapping[Node, Node]  # What a tensor adds to each total.
     average: Node | None  # The weights to evaluate with.
+    change: Node  # The weights as they will be stored, less the old ones.
     whole_tensors: bool  # It calls `F.matrix`.
     reads_t: bool = False
     spares_rows: bool | None = False  # That are marked UNTOUCHED. None if it should, but cannot.
@@ -142,3 +164,4 @@ class Program:
     rate: Node | None = None  # The optimizer's own, before `rate_scale`.
     unscaled_rates: tuple[Node, ...] = ()  # Each parameter's, likewise.
     closes: Node = TRUE  # Whether this call ends a window of accumulation.
+    totals: tuple[Node, ...] = ()  # Of a row update: what its driver adds up over the rows.

@@ -69,7 +69,10 @@ def trace_rule(
     specs += [*own, *([StateSpec(MASTER_STATE, weight.master)] if weight.master else [])]
     uses_matrices = any(found.op == "matrix" for found in recorded)
     reads_t = values["t"].node in recorded
-    return Kernel(weight, tuple(specs), tuple(stores), terms, average, uses_matrices, reads_t)
+    change = as_number(weight.as_stored(new_weight, seed) - old_weight)
+    return Kernel(
+        weight, tuple(specs), tuple(stores), terms, average, change, uses_matrices, reads_t
+    )
 
 
 def extended(kernel: Kernel, stores: Iterable[Store], states: Iterable[StateSpec] = ()) -> Kernel:

@@ -47,7 +47,7 @@ def without_update(program: Program) -> Program:
 
 def _stores(stores: Iterable[Store], known: dict[Node, Node]) -> tuple[Store, ...]:
     simple = partial(nodes.fold, values=known, apply=_rebuilt)
-    made = (Store(each.slot, simple(each.value), simple(each.when)) for each in stores)
+    made = (each.rewritten(simple) for each in stores)
     return tuple(each for each in made if each.when is not FALSE)
 
 

@@ -43,9 +43,10 @@ class Code(Renderer[str]):
     def __init__(self, program: Program, slots: Iterable[Slot] = ()) -> None:
         """`slots` are to have the first numbers."""
         self.scalars = [scalar.slot for scalar in program.scalars]
+        self.shapes = {scalar.slot: scalar.shape for scalar in program.scalars}
         self.segments = [Segment()]
         self.settings: dict[str, int] = {}
-        self.totals: dict[Node, int] = {}
+        self.totals = {total: number for number, total in enumerate(program.totals)}
         self.numbers: list[float] = []
         self.tables: list[tuple[int, tuple[float, ...]]] = []
         self.step: _StepPart = _StepPart(self)
@@ -117,6 +118,8 @@ class _Scalars(Part[str]):
     def assign(self, place: str, store: Store, *conditions: str) -> None:
         if store.when is not TRUE:
             conditions += (self.value(store.when),)
+        if store.index is not None:
+            place = f"(&{place})[(int64_t){self.value(store.index)}]"
         guard = f"if ({' && '.join(conditions)}) " if conditions else ""
         self.lines.append(
             f"{guard}{place} = ({C_TYPES[store.slot.dtype]}){self.value(store.value)};"
@@ -142,6 +145,12 @@ class _StepPart(_Scalars):
     def load(self, found: Node) -> str:
         if found.op == "total":
             return self.kept(found, f"c.sum_of_tensors({number_of(found, self.code.totals)})")
+        if found.op == "power_sum":  # Of a vector's values, or of their squares.
+            slot, power = found.attr
+            term, total = " * ".join([f"(&{self.scalar(slot)})[k]"] * power), self.kept(found, "0")
+            [size] = self.code.shapes[slot]
+            self.lines.append(f"for (int k = 0; k < {size}; k++) {total} += {term};")
+            return total
         return self.kept(found, self.scalar(found.attr))
 
     def apply(self, found: Node) -> str:
@@ -210,5 +219,7 @@ class _KernelPart(_Scalars):
     def store(self, store: Store) -> None:
         if self.loop:
             self.loop.store(store)
+        elif store.index is not None:
+            self.assign(f"t.{self.code.step.scalar(store.slot)}", store)
         else:
             self.assign(f"*{self.pointer(store.slot, True)}", store, "t.writes_numbers()")

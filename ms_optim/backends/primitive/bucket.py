@@ -34,6 +34,8 @@ class BucketColumns(Columns):
     def fact(self, found: Node) -> str:
         if found.op == "present":
             return self.rows_of("present", self.bucket.members)
+        if found.op == "index":
+            return self.tensor(self.bucket.members)
         if found.op == "setting":
             return self.rows_of(self.step.setting_table(found.attr), [m.row for m in self.members])
         return self.tensor([getattr(member, found.op) for member in self.members])

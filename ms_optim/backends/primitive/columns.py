@@ -81,6 +81,9 @@ class Columns(NumberOps):
         self.step.terms[total].append(self.value(term))
 
     def store(self, store: Store) -> None:
+        if store.index is not None:
+            value = self.full(self.value(store.value), store.value)
+            return self.store_at(store, store.index, self.step.scalars[store.slot], value)
         held = "" if store.slot.temporary else self.read_slot(store.slot)
         value = self.stored(store, held)
         self.write_slot(store.slot, self.full(value, store.value) if store.when is TRUE else value)

@@ -17,6 +17,7 @@ assign, depend, stack_rows, join_columns = ops.Assign(), ops.Depend(), ops.Conca
 sum_along, square, tile = ops.ReduceSum(keep_dims=True), ops.Square(), ops.Tile()
 item = ops.Primitive("TupleGetItem")  # It compiles faster than `items[index]`.
 _or, _unequal, _product = ops.LogicalOr(), ops.NotEqual(), ops.BatchMatMul()
+_scatter = ops.ScatterNdUpdate()
 
 
 # MindSpore's Maximum and Minimum keep or drop a NaN depending on its side and the tensor's size.
@@ -107,6 +108,10 @@ def write(target: Tensor, value: Tensor) -> Tensor:
     if target.dtype == ms.bfloat16:  # Assign has no such kernel.
         return target.copy_(value)
     return assign(target, value)
+
+
+def write_at(vector: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+    return _scatter(vector, indices, cast(reshape(values, (-1,)), vector.dtype))
 
 
 def write_rows(targets: tuple[Tensor, ...], rows: Tensor) -> tuple[Tensor, ...]:

@@ -125,6 +125,13 @@ class NumberOps(Ops):
         old = self.source.call(op.reshape, self.cast(held, dtype), (-1, 1))
         return self.source.call(op.select, self.value(store.when), value, old)
 
+    def store_at(self, store: Store, index: Node, vector: str, value: str) -> None:
+        indices = self.cast(self.value(index), "int32")
+        if store.when is not TRUE:
+            old = self.cast(self.source.call(op.gather, vector, indices, 0), "float64")
+            value = self.source.call(op.select, self.value(store.when), value, old)
+        self.writes.append((op.write_at, (vector, indices), value))
+
 
 def _is_whole(found: Node) -> bool:
     if found.op == "const":
@@ -154,6 +161,11 @@ class StepOps(NumberOps):
             return self.loaded(
                 found.attr, self.source.call(op.depend, held, self.after) if self.after else held
             )
+        if found.op == "power_sum":
+            slot, power = found.attr
+            column = self.loaded(slot, self.scalars[slot])
+            powers = column if power == 1 else self.source.call(op.square, column)
+            return self.source.call(op.sum_along, powers, 0)
         terms = sequence(self.terms[found] or [self.constant(0.0)])
         return self.source.call(op.sum_along, self.source.call(op.stack_rows, terms), 0)
 
@@ -168,6 +180,8 @@ class StepOps(NumberOps):
 
     def store(self, store: Store) -> None:
         target = self.scalars[store.slot]
+        if store.index is not None:
+            return self.store_at(store, store.index, target, self.value(store.value))
         self.writes.append((op.write, (target,), self.stored(store, target)))
 
     def number(self, found: Node, dtype: str) -> str:

@@ -25,11 +25,12 @@ Described = ctypes.Array[ctypes.c_int64]
 
 
 def described(rule: RowRule, addresses: Sequence[int]) -> Described:
-    """A `Table` of native/table.h, given where the rule's arrays lie."""
+    """A `Table` of native/table.h, given where the rule's arrays lie, and then any totals."""
+    arrays, totals = addresses[: len(rule.slots)], addresses[-1] if rule.program.totals else 0
     widths = (
         np.dtype(slot.dtype).itemsize * math.prod(rule.shape_of(slot)[1:]) for slot in rule.slots
     )
-    return words([*rule.shape, *addresses, *widths])
+    return words([*rule.shape, *arrays, *widths, totals])
 
 
 def _source(rule: RowRule, device: devices.Device) -> tuple[str, np.ndarray]:

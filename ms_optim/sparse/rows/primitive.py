@@ -21,7 +21,7 @@ from ms_optim.backends.primitive.elements import Elements
 from ms_optim.backends.primitive.step import OpsRenderer, StepOps, Write
 from ms_optim.compiler.passes import arrange
 from ms_optim.compiler.program import GRADIENT
-from ms_optim.language.nodes import Node, Slot
+from ms_optim.language.nodes import Node, Shape, Slot
 from ms_optim.sparse.batches import Waiting, gradient_array, summed_batch
 from ms_optim.sparse.callbacks import python_op
 from ms_optim.sparse.rows.rule import RowRule
@@ -36,12 +36,14 @@ class PrimitiveUpdate(EagerCell):
     def __init__(self, rule: RowRule, arrays: Sequence[ms.Parameter], waiting: Waiting) -> None:
         rows, width = arrays[0].shape
         length = max(1, min(rows, _PAGE_ELEMENTS // width))
-        shapes = ((length,), (length, width), (length, 1))
-        dtypes = (ms.int64, ms.float32, memory.DTYPES[_wide()])
+        shapes: tuple[Shape, ...] = ((length,), (length, width), (length, 1))
+        dtypes: tuple[ms.dtype, ...] = (ms.int64, ms.float32, memory.DTYPES[_wide()])
+        if rule.program.totals:  # They need to know which rows only fill the page up.
+            shapes, dtypes = (*shapes, (length, 1)), (*dtypes, ms.bool_)
         # The built cell calls its two arguments `gradients` and `present`: a page, and the inputs.
         inputs = {each.slot: f"present[{k}]" for k, each in enumerate(rule.program.scalars)}
         step = StepOps(Source(), rule.program, inputs)
-        columns = _PageColumns(step, length, dict(zip(rule.slots, arrays)))
+        columns = _PageColumns(step, length, dict(zip(rule.slots, arrays)), arrays[-1])
         renderer = OpsRenderer(step, [(0, columns)], [(0, _PageElements(columns, width))])
         body = renderer.cell(arrange(rule.program))
         super().__init__(
@@ -51,6 +53,7 @@ class PrimitiveUpdate(EagerCell):
             page=python_op(self._page, shapes, dtypes),
             _waiting=waiting,
             _length=length,
+            _parts=len(shapes),
             _wide=_wide(),
         )
 
@@ -79,12 +82,14 @@ class PrimitiveUpdate(EagerCell):
         """Return a page, counted from 1. The last is filled up with its last row."""
         rows, gradients, squares = self._distinct
         stop = number.item() * self._length
-        picked = np.minimum(np.arange(stop - self._length, stop), len(rows) - 1)
+        places = np.arange(stop - self._length, stop)
+        picked = np.minimum(places, len(rows) - 1)
         return (
             rows[picked].astype(np.int64),
             gradients[picked].astype(np.float32),
             squares[picked].astype(self._wide),
-        )
+            (places == picked)[:, None],
+        )[: self._parts]
 
 
 def _wide() -> str:
@@ -97,6 +102,11 @@ def _write_rows(array: Tensor, rows: Tensor, values: Tensor) -> Tensor:
         return _scatter(array, rows, values)
     # Numbers for each row may be float64, for which ScatterUpdate has no GPU kernel.
     return _scatter_numbers(array, op.reshape(rows, (-1, 1)), op.reshape(values, (-1,)))
+
+
+def _add_terms(totals: Tensor, is_meant: Tensor, is_real: Tensor, terms: Tensor) -> Tensor:
+    total = op.sum_along(op.select(is_real, terms, ops.zeros_like(terms)), 0)
+    return op.assign(totals, op.select(is_meant, totals + op.reshape(total, (1,)), totals))
 
 
 class _Page:
@@ -117,9 +127,16 @@ class _Page:
 
 
 class _PageColumns(_Page, Columns):
-    def __init__(self, step: StepOps, length: int, arrays: Mapping[Slot, ms.Parameter]) -> None:
+    def __init__(
+        self, step: StepOps, length: int, arrays: Mapping[Slot, ms.Parameter], totals: ms.Parameter
+    ) -> None:
         super().__init__(step, length)
-        self.arrays = arrays
+        self.arrays, self.totals = arrays, totals
+
+    def contribute(self, total: Node, term: Node) -> None:
+        is_meant = self.tensor([each is total for each in self.step.program.totals], "bool", (-1,))
+        inputs = [self.source.ref(self.totals), is_meant, "gradients[3]", self.value(term)]
+        self.step.last_calls.append((_add_terms, inputs))
 
     def fact(self, found: Node) -> str:
         width = next(iter(self.arrays.values())).shape[1]

@@ -1,7 +1,8 @@
 """Gathers from and updates a table that lies in Parameters, on either backend.
 
 From Python it is `update.run(ids, gradients, inputs)`. In a graph it is `update(inputs)`, for the
-ids and gradients that wait on the host.
+ids and gradients that wait on the host. Its arrays are the rule's, and then a vector for the
+program's totals, if it has any.
 """
 
 from __future__ import annotations

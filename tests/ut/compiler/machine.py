@@ -21,7 +21,10 @@ class Machine:
     def __init__(self, cls, params=None, tables=None, **settings):
         request = read_request(cls._declaration, params or support.parameters(), settings)
         self.program = trace(spec_of(request, 1, tables or {}))
-        self.memory = {(None, each.slot): np.float64(each.first) for each in self.program.scalars}
+        self.memory = {
+            (None, each.slot): np.full(each.shape, each.first, np.float64).squeeze()[()]
+            for each in self.program.scalars
+        }
         for index, position in enumerate(request.dense):
             self.memory[index, WEIGHT] = request.parameters[position][1].asnumpy().ravel() * 1.0
             for spec in self.program.kernels[self.program.members[index].kernel].states:
@@ -44,14 +47,17 @@ class Machine:
     def give(self, gradients):
         self.present = [each is not None for each in gradients]
         for index, each in enumerate(gradients):
-            self.memory[index, GRADIENT] = np.float64(0 if each is None else np.ravel(each))
+            self.memory[index, GRADIENT] = np.array(0 if each is None else each, np.float64).ravel()
 
     def read(self, found, index):
         """What is neither computed nor summed."""
         if found.op in ("load", "reload"):
             return self.memory[None if found.level is Level.STEP else index, found.attr]
+        if found.op == "power_sum":
+            return np.sum(self.memory[None, found.attr[0]] ** found.attr[1])
         member = self.program.members[index]
-        return {"present": self.present[index], "size": member.size, "key": member.key}[found.op]
+        facts = {"present": self.present[index], "size": member.size, "key": member.key}
+        return {**facts, "index": index}[found.op]
 
     def compute(self, found, args):
         if found.op == "element":
@@ -61,9 +67,11 @@ class Machine:
     def dot(self, index, left, right, when):
         return np.broadcast_to(left * right, self.program.members[index].size).sum() if when else 0
 
-    def write(self, index, store, value, when):
-        if when:
-            self.memory[index, store.slot] = np.float64(value)
+    def write(self, index, store, value, when, at=None):
+        if when and at is not None:
+            self.memory[None, store.slot][int(at)] = np.squeeze(value)
+        elif when:
+            self.memory[index, store.slot] = np.array(value, np.float64)[()]
 
     def by_definition(self, gradients):
         """Every read sees the memory as it was before the step."""
@@ -79,7 +87,7 @@ class Machine:
                     terms = ((i, each.terms.get(found)) for i, each in enumerate(kernels))
                     return sum(value(term, i) for i, term in terms if term is not None)
                 if found.op == "dot":
-                    return self.dot(index, *args)
+                    return self.dot(index, *args[:3])
                 is_leaf = not args and found.op != "const"
                 return self.read(found, index) if is_leaf else self.compute(found, args)
 
@@ -87,7 +95,7 @@ class Machine:
 
         stores = [(i, each) for i, kernel in enumerate(kernels) for each in kernel.stores]
         stores += [(None, each) for each in program.stores]
-        for write in [(i, s, value(s.value, i), value(s.when, i)) for i, s in stores]:
+        for write in [(i, s, *(value(part, i) for part in s.parts)) for i, s in stores]:
             self.write(*write)
 
     def by_timetable(self, gradients):
@@ -130,7 +138,7 @@ class _Part(Part):
         self.shared[None, total] = self.shared.get((None, total), 0) + self.value(term)
 
     def store(self, store):
-        self.machine.write(self.index, store, self.value(store.value), self.value(store.when))
+        self.machine.write(self.index, store, *map(self.value, store.parts))
 
 
 class _InOrder(Renderer):

@@ -64,6 +64,7 @@ struct Member {
   DEVICE int64_t kernel() const { return t.kernel; }
   DEVICE int64_t size() const { return t.size; }
   DEVICE int64_t key() const { return t.key; }
+  DEVICE int64_t index() const { return &t - &c.tensor(0); }
   DEVICE int64_t start() const { return t.start; }
   DEVICE int64_t begin() const { return c.chunk(chunk).begin; }
   DEVICE int64_t end() const { return c.chunk(chunk).end; }

@@ -21,16 +21,25 @@ struct Grouped {
   double S[STEP_VALUES + 1];
 };
 
+DEVICE void add_atomically(double* to, double term) {
+  double old, sum;
+  __atomic_load(to, &old, __ATOMIC_RELAXED);
+  do sum = old + term;
+  while (!__atomic_compare_exchange(to, &old, &sum, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+}
+
 // `work` is a copy, which no store to a row can alias.
 static void update_rows(const Grouped work, int64_t begin, int64_t end) {
+  double totals[TOTALS + 1] = {};
   for (int64_t start = begin; start < end; start += ROWS_PER_BURST) {
     int64_t stop = start + ROWS_PER_BURST < end ? start + ROWS_PER_BURST : end;
     for (int64_t k = start; k < stop; k++) prefetch_row(work.table, work.batch.id(work.firsts[k]));
     for (int64_t k = start; k < stop; k++) {
       Repeats repeats = {work.batch.gradients, work.next, work.table.width, work.firsts[k]};
-      update_row(work.table, work.S, work.batch.id(repeats.first), repeats);
+      update_row(work.table, work.S, work.batch.id(repeats.first), repeats, totals);
     }
   }
+  for (int k = 0; k < TOTALS; k++) add_atomically(work.table.totals + k, totals[k]);
 }
 
 // Python has checked them too, but a wrong one here would write outside the table.

@@ -15,5 +15,11 @@ KERNEL update_rows(const Update a) {
     compute_step({inputs, a.constants}, S);
   }
   __syncthreads();
-  a.groups.for_rows([&](int64_t row, const Repeats& repeats) { update_row(a.table, S, row, repeats); });
+  double totals[TOTALS + 1] = {};
+  a.groups.for_rows([&](int64_t row, const Repeats& repeats) {
+    update_row(a.table, S, row, repeats, totals);
+  });
+  for (int k = 0; k < TOTALS; k++) {
+    if (threadIdx.x % WARP == 0 && totals[k] != 0) atomicAdd(a.table.totals + k, totals[k]);
+  }
 }

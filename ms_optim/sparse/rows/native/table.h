@@ -3,6 +3,7 @@ struct Table {
   int64_t rows, width;
   char* arrays[ARRAYS];  // The weights, and then each slot's.
   int64_t row_bytes[ARRAYS];
+  double* totals;  // The program's, if it has any. Each update adds to them.
 
   DEVICE char* row_of(int array, int64_t row) const { return arrays[array] + row * row_bytes[array]; }
 };
@@ -48,8 +49,10 @@ struct Member {
 DEVICE void compute_step(const Step& c, double* S);
 DEVICE void update_member(Member& t, const double* S, double* T);
 
-DEVICE void update_row(const Table& table, const double* S, int64_t row, const Repeats& repeats) {
+DEVICE void update_row(const Table& table, const double* S, int64_t row, const Repeats& repeats,
+                       double* totals) {
   Member t = {table, repeats, row, {}};
   double T[TENSOR_VALUES + 1];
   update_member(t, S, T);
+  for (int k = 0; k < TOTALS; k++) totals[k] += T[k];
 }
