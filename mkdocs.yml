@@ -46,6 +46,7 @@ nav:
       - choosing.md
   - Train:
       - options.md
+      - debugging.md
       - groups.md
       - schedules.md
       - averaging.md

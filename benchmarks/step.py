@@ -36,6 +36,7 @@ OPTIONS = {
             "AdamW",
             {"clip_norm": 1.0, "loss_scale": ms_optim.DynamicLossScale()},
         ),
+        "statistics": ("AdamW", {"statistics": True}),
         "Lamb": ("Lamb", {}),
         "bfloat16 state": ("AdamW", {"state_dtype": "bfloat16"}),
         "int8 state": ("AdamW", {"state_dtype": "int8"}),

@@ -4,6 +4,7 @@ from ms_optim import arguments, config, language, schedules, sparse, torch_style
 from ms_optim.backends.fused.compilers import FusedUnavailableError
 from ms_optim.cell.optimizer import Optimizer
 from ms_optim.config.registry import create, names
+from ms_optim.engine.history import Attempt, Statistics
 from ms_optim.language.rule import State
 from ms_optim.language.symbols import TraceError
 from ms_optim.optimizers.adafactor import AdaFactor
@@ -49,6 +50,7 @@ __all__ = [
     "AdamW",
     "AdamWeightDecay",
     "Adan",
+    "Attempt",
     "DynamicLossScale",
     "FusedUnavailableError",
     "Lamb",
@@ -67,6 +69,7 @@ __all__ = [
     "ScheduleFreeSGD",
     "Shampoo",
     "State",
+    "Statistics",
     "TraceError",
     "TrainStep",
     "arguments",

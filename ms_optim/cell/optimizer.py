@@ -22,9 +22,11 @@ from ms_optim.checkpoints.listing import Listing
 from ms_optim.checkpoints.loading import Loading, Strictness
 from ms_optim.engine.building import build_engine
 from ms_optim.engine.engine import Engine
+from ms_optim.engine.history import Attempt, Statistics
 from ms_optim.engine.step import GuardedStep
 from ms_optim.language.rule import Settings
 from ms_optim.protocols import Tensor
+from ms_optim.settings import checks
 from ms_optim.settings.declaration import Declaration
 from ms_optim.settings.loss_scale import DynamicLossScale
 from ms_optim.settings.options import MODIFIERS, OPTIONS
@@ -40,6 +42,7 @@ State = tuple[list[nn.Cell], Packed, dict[str, ms.Parameter], _Added]
 _NEEDS = {
     "grad_norm": "clip_norm (inf will do) or skip_nonfinite",
     "skipped_steps": "clip_norm, skip_nonfinite or a DynamicLossScale",
+    "skipped_spikes": "skip_spikes or skip_norm",
 }
 
 
@@ -76,6 +79,13 @@ class Optimizer(hooks.StockOptimizer):
         skip_nonfinite: Drop an update whose gradients hold inf or NaN, and count it in
             `opt.skipped_steps`. After 100 in a row, not counting those that lower a dynamic loss
             scale, a step raises `FloatingPointError` and names the parameters.
+        skip_spikes: Drop an update whose global gradient norm is more than 6 standard deviations
+            above the mean of the last 128, once there are 64. A lasting rise is accepted after a
+            few updates. Like `skip_norm` and `zclip`, it implies `skip_nonfinite`.
+        skip_norm: Drop an update whose global gradient norm is above this.
+        zclip: Scale the gradients down where their global norm is far above its moving average
+            (Kumar et al., 2025).
+        statistics: Measure each parameter's gradient, weights and update, for `opt.statistics()`.
         master_weights: Update float16 and bfloat16 parameters through a float32 copy.
         master_bits: With 24, a master is its weight and one more byte, in place of four more.
         compact_checkpoints: Save small state and 24-bit masters as they lie, and not as float32.
@@ -156,7 +166,7 @@ class Optimizer(hooks.StockOptimizer):
             _lock=threading.RLock() if request.defaults.get("use_locking") else None,
             _target=devices.current().name,
             _unique=True,
-            _statistics=(),  # Of the network's batch norm layers, once a training step shows them.
+            _batch_norm=(),  # The network's running statistics, once a training step shows them.
         )
         self.__dict__["_started_with"] = {*self.__dict__, "_started_with"} - before
 
@@ -283,12 +293,39 @@ class Optimizer(hooks.StockOptimizer):
 
         With `shard=True`, every rank must enter it.
         """
-        with self._engine.averaging.swapped(self._statistics):
+        with self._engine.averaging.swapped(self._batch_norm):
             yield
 
     def explain(self) -> str:
-        """Return a table of the groups: rule, backend, size, rate, decay and bytes of state."""
+        """Return a table of the groups: name, rule, backend, size, rate, decay and bytes of state.
+
+        Its first line has the counts of updates and skips, and the loss scale.
+        """
         return self._engine.explain()
+
+    def statistics(self) -> dict[str, Statistics]:
+        """Return each parameter's `Statistics` by name, for the last update or attempt at one.
+
+        It needs `statistics=True`, and waits for the device. Before any attempt it is empty.
+        """
+        return self._engine.statistics()
+
+    def statistics_history(self, after: int = 0) -> list[Attempt]:
+        """Return the last 512 attempts at an update, the oldest first. Needs `statistics=True`.
+
+        Args:
+            after: Leave out those whose `step` is this or less.
+        """
+        after = checks.integer(at_least=0)("after", after)
+        return [each for each in self._engine.attempts() if each.step > after]
+
+    def culprits(self) -> list[str]:
+        """Name the parameters whose gradients were at fault in the last attempt at an update.
+
+        They are those with inf or NaN, in the network's order. For a dropped spike, they are the
+        fewest that make up 90% of the squared norm, the largest first. Otherwise there are none.
+        """
+        return self._engine.culprits()
 
     def state_dict(self, *args: object, **kwargs: object) -> dict[str, ms.Tensor]:
         """Return a copy of all state, by name. The network's weights are not part of it.

@@ -22,9 +22,10 @@ from ms_optim.checkpoints.saved import (
     listing,
     require_match,
 )
+from ms_optim.compiler import spikes
 from ms_optim.compiler.counts import COUNTERS_LEFT
 from ms_optim.compiler.rates import RATE, of_group
-from ms_optim.compiler.step import window_states
+from ms_optim.compiler.step import SKIPPED_SPIKES, window_states
 from ms_optim.engine.engine import Engine
 from ms_optim.engine.tables import WINDOW_PREFIX, windows_of_tables
 from ms_optim.language.rule import Settings
@@ -178,6 +179,11 @@ def _counters(engine: Engine, saved: Saved) -> dict[str, np.ndarray]:
     return {name: saved.amount(name, each.shape, each.dtype.name) for name, each in forms.items()}
 
 
+def _may_be_missing(name: str) -> bool:
+    """Earlier formats lack the skips with clip_norm, and a run may resume with a new guard."""
+    return name in ("skipped_steps", SKIPPED_SPIKES) or name.startswith(spikes.PREFIX)
+
+
 def _run_scalars(engine: Engine, saved: Saved, found: Match) -> dict[str, np.ndarray]:
     """Return the run's own counters, and the loss scale."""
     scalars = {}
@@ -186,7 +192,7 @@ def _run_scalars(engine: Engine, saved: Saved, found: Match) -> dict[str, np.nda
             continue
         if name in saved:
             scalars[name] = saved.amount(name, first.shape, first.dtype.name)
-        elif saved.is_ours and name != "skipped_steps":  # Earlier formats lack it with clip_norm.
+        elif saved.is_ours and not _may_be_missing(name):
             found.missing.append(name)
         elif found.resumed and name != "global_step":
             scalars[name] = first

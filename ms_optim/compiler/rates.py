@@ -14,7 +14,7 @@ from ms_optim.compiler.program import Scalar
 from ms_optim.compiler.spec import Bounded, Fed, Live, LiveList, Number
 from ms_optim.language.functions import F
 from ms_optim.language.nodes import Level, Shape, Slot, node
-from ms_optim.language.symbols import Symbol, as_node, read
+from ms_optim.language.symbols import Symbol, Value, as_node, read
 from ms_optim.protocols import Cell
 from ms_optim.schedules.base import Schedule
 
@@ -24,6 +24,11 @@ RATE, FACTOR, SCALE = "learning_rate", "scheduled_rate_factor", "rate_scale"
 def of_group(name: str, group: int | None) -> str:
     """Return the name of a group's own scalar. None stands for the optimizer."""
     return name if group is None else f"{name}_group_{group}"
+
+
+def element_of(vector: Slot, index: Value) -> Symbol:
+    """Read one value of a step-wide vector."""
+    return Symbol(node("element", as_node(index), attr=vector))
 
 
 class Numbers:
@@ -51,7 +56,11 @@ class Numbers:
     def element(self, name: str, first: np.ndarray, index: Symbol | int, is_saved: bool) -> Symbol:
         """Read one value of a float32 vector."""
         slot = self.scalar(name, "float32", first, is_saved, first.shape).node.attr
-        return Symbol(node("element", as_node(index), attr=slot))
+        return element_of(slot, index)
+
+    def vector(self, name: str, size: int, is_saved: bool) -> Slot:
+        """Declare a float64 vector that starts as zeros."""
+        return self.scalar(name, "float64", 0, is_saved, (size,)).node.attr
 
     def traced(self, number: Number) -> Symbol:
         """Return a setting's value at the current step."""

@@ -17,6 +17,7 @@ from ms_optim.language.symbols import Symbol, Value, read
 
 SQUARES, FROZEN = "squared gradient norm", -1.0  # A table that is not to move has the latter.
 GRADIENT_FACTOR, APPLIED, TABLE_UPDATES = "gradient factor", "step applied", "updates so far"
+GRADIENT_SQUARES = "squared norm of the mean gradient"  # In the last attempt, under a spike guard.
 _UPDATES = Slot("row_updates", Level.TENSOR, "int32")  # How often the row has been updated.
 _SQUARES = Symbol(node("squares", level=Level.TENSOR))  # Of the row's gradients, before summing.
 _WIDTH = Symbol(node("size", level=Level.TENSOR))

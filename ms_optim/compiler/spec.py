@@ -146,7 +146,15 @@ class Spec:
     takes_vetoes: bool = False  # A kernel may set the scalar "veto", which drops the update.
     supplied: tuple[str, ...] = ()  # Settings that ops write before each step, one for each row.
     in_turns: bool = False
+    statistics: bool = False
+    skip_spikes: bool = False
+    skip_norm: Number | None = None
+    zclip: bool = False
 
     @property
     def needs_norm(self) -> bool:
         return self.skip_nonfinite or self.clip_norm is not None
+
+    @property
+    def drops_spikes(self) -> bool:
+        return self.skip_spikes or self.skip_norm is not None

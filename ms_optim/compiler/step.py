@@ -1,10 +1,11 @@
 """The order of a step, written once in the rule language and so shared by every backend.
 
-unscale -> accumulate -> finite check -> clip -> rule -> store -> advance the counters
+unscale -> accumulate -> finite and spike checks -> clip -> rule -> store -> advance the counters
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import zlib
 from collections.abc import Mapping, Sequence
@@ -33,13 +34,16 @@ from ms_optim.compiler.rows import (
     APPLIED,
     FROZEN,
     GRADIENT_FACTOR,
+    GRADIENT_SQUARES,
     SQUARES,
     TABLE_UPDATES,
     of_table,
 )
 from ms_optim.compiler.rule import extended, trace_rule
 from ms_optim.compiler.spec import Row, Spec, TableSpec, Variant
-from ms_optim.compiler.turns import in_turns
+from ms_optim.compiler.spikes import moving_limit, zclip_limit
+from ms_optim.compiler.statistics import Outcome, Recorder
+from ms_optim.compiler.turns import OWN_TURN, in_turns
 from ms_optim.language.formats import rounded
 from ms_optim.language.functions import F, RuleFunctions, terms_of_totals
 from ms_optim.language.nodes import Level, Node, Slot
@@ -49,6 +53,9 @@ from ms_optim.language.symbols import Symbol, Value, read
 SKIPS_IN_A_ROW = "skips in a row"  # Without those that lowered the loss scale.
 NONFINITE = Slot("nonfinite", Level.TENSOR, "int32")  # Whether its last gradient had inf or NaN.
 _NONFINITE = StateSpec(State("", prefix="ms_optim.nonfinite."), Plain(NONFINITE), is_saved=False)
+SKIPPED_SPIKES, WAS_SPIKE = "skipped_spikes", "the last attempt was a spike"
+OWN_SQUARES = Slot("own squares", Level.TENSOR, "float64")  # Of its last gradient.
+_OWN_SQUARES = StateSpec(State("", prefix="ms_optim.squares."), Plain(OWN_SQUARES), is_saved=False)
 _SEEN = Slot("seen", Level.TENSOR, "int32")  # Whether it has had a gradient in this window.
 
 
@@ -64,6 +71,7 @@ class _Gradient:
     """What a rule is given, and what it takes to have it."""
 
     value: Symbol
+    unclipped: Symbol
     seen: Symbol
     terms: Mapping[Node, Node]
     stores: Sequence[Store]
@@ -91,8 +99,8 @@ def trace(spec: Spec) -> Program:
     own_rate = None if spec.rate is None else tracer.numbers.rate(spec.rate, None).node
     settings = tuple({**row, **tracer.supplied(number)} for number, row in enumerate(asked))
     kernels, stores = tuple(map(tracer.kernel, variants)), tracer.step_stores()
-    for table in spec.tables:
-        stores += tracer.table_stores(table, settings[table.row])
+    for column, table in enumerate(spec.tables, len(spec.tensors)):
+        stores += tracer.table_stores(table, settings[table.row], column)
     program = Program(
         kernels,
         tuple(tracer.numbers.scalars.values()),
@@ -137,10 +145,14 @@ class _Tracer:
             self.mean_factor = self.mean_factor / (self.calls + 1 - self.padding)
         self.clip_factor: Value = 1.0
         self.gradients = {each: self.trace_gradient(each) for each in {"float32", *precisions}}
-        self.applies = self.closes & self.finite
+        self.applies = self.closes & self.finite & ~self.is_spike
         if spec.takes_vetoes:
             self.veto = self.numbers.scalar("veto", "int32", is_saved=False)
             self.applies &= self.veto == 0
+        self.recorder = None
+        if spec.statistics:
+            columns = len(spec.tensors) + len(spec.tables)
+            self.recorder = Recorder(self.numbers, columns, self.closes, spec.ranks > 1)
 
     def trace_gradient(self, precision: str) -> _Gradient:
         spec = self.spec
@@ -165,19 +177,41 @@ class _Tracer:
                 [*stores, store(NONFINITE, ~F.isfinite(own), self.closes)],
                 (*states, _NONFINITE),
             )
+            if spec.drops_spikes:
+                stores.append(store(OWN_SQUARES, own, self.closes))
+                states += (_OWN_SQUARES,)
             for table in spec.tables:
-                rows = self.table_scalar(SQUARES, table)
-                squares += F.where(rows == FROZEN, 0, rows) * self.mean_factor * self.mean_factor
+                squares += self.table_squares(table)
             self.norm = F.sqrt(squares)
-        self.finite = F.isfinite(self.norm) if spec.skip_nonfinite else ALWAYS
-        if spec.clip_norm is not None:
-            limit = F.abs(self.numbers.traced(spec.clip_norm))
-            self.clip_factor = F.where(self.norm > limit, limit / self.norm, 1)
-            gradient = gradient * self.clip_factor
+        self.trace_limits()
+        unclipped, gradient = gradient, gradient * self.clip_factor
         if spec.clip_value is not None:
             limit = F.abs(self.numbers.traced(spec.clip_value))
             gradient = F.clip(gradient, -limit, limit)
-        return _Gradient(gradient, seen, terms_of_totals(functions), stores, states)
+        return _Gradient(gradient, unclipped, seen, terms_of_totals(functions), stores, states)
+
+    def trace_limits(self) -> None:
+        """Decide by the global norm whether the update is dropped, and how far it is clipped."""
+        spec, numbers = self.spec, self.numbers
+        self.finite = F.isfinite(self.norm) if spec.skip_nonfinite else ALWAYS
+        drops, clips = (
+            [] if limit is None else [F.abs(numbers.traced(limit))]
+            for limit in (spec.skip_norm, spec.clip_norm)
+        )
+        self.limit_stores: list[Store] = []
+        for is_on, follow, limits in (
+            (spec.skip_spikes, moving_limit, drops),
+            (spec.zclip, zclip_limit, clips),
+        ):
+            if is_on:
+                limit, stores = follow(numbers, self.norm, self.closes & self.finite)
+                limits.append(limit)
+                self.limit_stores += stores
+        self.spike_limit: Value = functools.reduce(F.minimum, drops) if drops else math.inf
+        self.is_spike = self.finite & (self.norm > self.spike_limit) if drops else ~ALWAYS
+        if clips:
+            limit = functools.reduce(F.minimum, clips)
+            self.clip_factor = F.where(self.norm > limit, limit / self.norm, 1)
 
     def rate(self, row: Row) -> Symbol:
         if "lr" in row.numbers:
@@ -213,12 +247,23 @@ class _Tracer:
         )
         counted = store(UPDATES, F.where(gradient.seen, count + 1, count), applies)
         kernel = extended(kernel, [counted, *gradient.stores], gradient.states)
+        if self.recorder:
+            is_due = OWN_TURN if self.spec.in_turns else ALWAYS
+            facts = gradient.unclipped, gradient.seen, active, is_due
+            kernel = extended(kernel, self.recorder.of_tensors(kernel, *facts))
         return replace(kernel, terms={**gradient.terms, **kernel.terms}, spares_rows=spares_rows)
 
     def table_scalar(self, name: str, table: TableSpec, dtype: str = "float64") -> Symbol:
         return self.numbers.scalar(of_table(name, table.position), dtype, 0, False, (1,))
 
-    def table_stores(self, table: TableSpec, settings: Mapping[str, Node]) -> list[Store]:
+    def table_squares(self, table: TableSpec) -> Symbol:
+        """Return the squared norm of a table's mean gradient."""
+        rows = self.table_scalar(SQUARES, table)
+        return F.where(rows == FROZEN, 0, rows) * self.mean_factor * self.mean_factor
+
+    def table_stores(
+        self, table: TableSpec, settings: Mapping[str, Node], column: int
+    ) -> list[Store]:
         """Publish what a table's row update reads, and count the update."""
         held = self.table_scalar(TABLE_UPDATES, table, "int32")
         count = self.counters.count(held) if table.obeys_counters else held
@@ -230,6 +275,12 @@ class _Tracer:
             APPLIED: F.where(self.applies & trains, 1, 0),
         }
         published = [store(self.table_scalar(name, table), values[name]) for name in table.inputs]
+        if self.spec.drops_spikes:
+            kept = self.table_scalar(GRADIENT_SQUARES, table)
+            published.append(store(kept, self.table_squares(table), self.closes))
+        if self.recorder:
+            facts = self.table_squares(table), Symbol(settings["lr"])
+            published += self.recorder.of_table(table.position, column, *facts)
         return [*published, store(held, F.where(trains, count + 1, count), self.applies)]
 
     def step_stores(self) -> list[Store]:
@@ -245,14 +296,42 @@ class _Tracer:
         if spec.needs_norm:
             stores.append(store(scalar("grad_norm", "float32", is_saved=False), self.norm, closes))
         if spec.skip_nonfinite:
-            skipped = scalar("skipped_steps", "int32")
-            stores.append(store(skipped, skipped + 1, closes & ~self.finite))
-            in_a_row, counts = scalar(SKIPS_IN_A_ROW, "int32", is_saved=False), ~self.finite
-            if not isinstance(spec.loss_scale, float) and isinstance(self.scale, Symbol):
-                counts &= self.scale <= rounded(F.abs(spec.loss_scale.min_scale), "float32")
-            stores.append(store(in_a_row, F.where(counts, in_a_row + 1, 0), closes))
+            stores += self.skip_stores()
         if not isinstance(spec.loss_scale, float):
             old = scalar("current_loss_scale", "float32"), scalar("loss_scale_good_steps", "int32")
             new = spec.loss_scale._after(*old, self.finite)
             stores += [store(target, value, closes) for target, value in zip(old, new)]
+        if self.recorder:
+            stores += self.recorder.of_step(self.step_record())
         return stores
+
+    def skip_stores(self) -> list[Store]:
+        spec, scalar, closes = self.spec, self.numbers.scalar, self.closes
+        skipped = scalar("skipped_steps", "int32")
+        in_a_row, counts = scalar(SKIPS_IN_A_ROW, "int32", is_saved=False), ~self.finite
+        if not isinstance(spec.loss_scale, float) and isinstance(self.scale, Symbol):
+            counts &= self.scale <= rounded(F.abs(spec.loss_scale.min_scale), "float32")
+        stores = [
+            store(skipped, skipped + 1, closes & (~self.finite | self.is_spike)),
+            store(in_a_row, F.where(counts | self.is_spike, in_a_row + 1, 0), closes),
+            *self.limit_stores,
+        ]
+        if spec.drops_spikes:
+            spikes = scalar(SKIPPED_SPIKES, "int32")
+            stores.append(store(spikes, spikes + 1, closes & self.is_spike))
+            stores.append(store(scalar(WAS_SPIKE, "int32", is_saved=False), self.is_spike, closes))
+        return stores
+
+    def step_record(self) -> dict[str, Value]:
+        step = self.numbers.step
+        skipped = self.numbers.scalar("skipped_steps", "int32") if self.spec.skip_nonfinite else 0
+        fault = F.where(self.finite, Outcome.REFUSED, Outcome.NONFINITE)
+        fault = F.where(self.is_spike, Outcome.SPIKE, fault)
+        return {
+            "step": step + skipped + 1,
+            "global_step": step + self.applies,
+            "outcome": F.where(self.applies, Outcome.APPLIED, fault),
+            "loss_scale": self.scale,
+            "clip_factor": F.where(self.applies, self.clip_factor, 1),
+            "spike_limit": self.spike_limit,
+        }

@@ -19,6 +19,8 @@ LAST_TURN = Slot("last_turn", Level.STEP, "int32")
 TURNS = 16  # Of about one size.
 _HAD_TURN = Slot("had_turn", Level.TENSOR, "int32")
 _TURN_STATE = StateSpec(State("", prefix="ms_optim.had_turn."), Plain(_HAD_TURN), is_saved=False)
+_IS_LAST, _HAS_HAD_TURN = read(LAST_TURN) > 0, read(_HAD_TURN) > 0
+OWN_TURN = Symbol(PRESENT) | (_IS_LAST & ~_HAS_HAD_TURN)
 
 
 def needs_all_gradients(program: Program) -> bool:
@@ -26,18 +28,15 @@ def needs_all_gradients(program: Program) -> bool:
 
 
 def in_turns(program: Program) -> Program:
-    is_last, had_turn, present = read(LAST_TURN) > 0, read(_HAD_TURN) > 0, Symbol(PRESENT)
-    own_turn = (present | (is_last & ~had_turn)).node
-
     def only(when: Node, each: Store) -> Store:
         is_so_already = nodes.either(PRESENT, each.when) is PRESENT
         return each if is_so_already else replace(each, when=nodes.both(each.when, when))
 
-    noted = store(_HAD_TURN, ~is_last & (had_turn | present))
+    noted = store(_HAD_TURN, ~_IS_LAST & (_HAS_HAD_TURN | Symbol(PRESENT)))
     kernels = (
         replace(
             kernel,
-            stores=(*(only(own_turn, each) for each in kernel.stores), noted),
+            stores=(*(only(OWN_TURN.node, each) for each in kernel.stores), noted),
             states=(*kernel.states, _TURN_STATE),
         )
         for kernel in program.kernels
@@ -46,5 +45,5 @@ def in_turns(program: Program) -> Program:
         program,
         kernels=tuple(kernels),
         scalars=(*program.scalars, Scalar(LAST_TURN, 1, is_saved=False)),
-        stores=tuple(only(is_last.node, each) for each in program.stores),
+        stores=tuple(only(_IS_LAST.node, each) for each in program.stores),
     )

@@ -105,7 +105,7 @@ def _group(group: Mapping[str, object], optimizer: type[Optimizer]) -> dict[str,
 
 def _options(given: Mapping[str, object], optimizer: type[Optimizer]) -> dict[str, object]:
     def is_literal(name: str) -> bool:
-        return name in ("params", "order_params") or _takes_text(optimizer, name)
+        return name in ("params", "order_params", "name") or _takes_text(optimizer, name)
 
     return {name: given[name] if is_literal(name) else _value(name, given[name]) for name in given}
 

@@ -24,7 +24,7 @@ from ms_optim.compiler.rule import MASTER_STATE
 from ms_optim.compiler.specialize import without_update
 from ms_optim.compiler.step import trace
 from ms_optim.devices import FLOAT_DTYPES
-from ms_optim.engine.engine import Engine
+from ms_optim.engine.engine import Engine, Surroundings
 from ms_optim.engine.ranks.job import Ranks, ranks_that_share
 from ms_optim.engine.ranks.partition import NOTHING, load_of, partition
 from ms_optim.engine.tables import build_tables, entries_of_tables, plan_tables
@@ -53,7 +53,7 @@ def build_engine(
     _fill(dense, earlier.entries if earlier else ())
     entries = [*entries_of_tables(request, tables, scalars), *dense]
     counts = Counts(entries, scalars, _counters(request), earlier.counts if earlier else None)
-    return Engine(
+    engine = Engine(
         request,
         program,
         ranks,
@@ -65,7 +65,11 @@ def build_engine(
         entries,
         counts,
         check_graph,
+        earlier.surroundings if earlier else Surroundings(),
     )
+    if earlier and earlier.request.options["statistics"]:
+        engine.history.take_over(earlier.history)
+    return engine
 
 
 def _share_out(
@@ -77,8 +81,10 @@ def _share_out(
     kernels = [program.kernels[member.kernel] for member in program.members]
     loads = list(map(load_of, program.members, kernels))
     forms = [(name, each.shape) for name, each in request.parameters]
+    guards = [request.options[name] for name in ("statistics", "skip_spikes", "zclip")]
+    guards.append(request.options["skip_norm"] and first_of(request.options["skip_norm"]))
     ranks.require_same(
-        (forms, [kernel.weight for kernel in kernels], loads),
+        (forms, [kernel.weight for kernel in kernels], loads, guards),
         "with shard=True, all ranks must build the same optimizer for the same parameters",
     )
     runs = partition(loads, ranks.count, settled)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import mindspore as ms
@@ -12,13 +12,13 @@ import numpy as np
 from ms_optim.backends import memory, transfer
 from ms_optim.backends.base import Backend
 from ms_optim.compiler.program import Program, Runs
-from ms_optim.engine import readout
+from ms_optim.engine import explaining, readout, skips
 from ms_optim.engine.averaging import Averaging
+from ms_optim.engine.history import Attempt, History, Statistics
 from ms_optim.engine.ranks.job import Ranks
 from ms_optim.engine.ranks.messages import gather_on_host
 from ms_optim.engine.ranks.step import ShardedStep
 from ms_optim.engine.rates import Rates
-from ms_optim.engine.skips import SkipWatch
 from ms_optim.engine.step import DenseStep, GuardedStep
 from ms_optim.engine.tables import StepWithTables, TableUpdate
 from ms_optim.protocols import Parameter
@@ -32,6 +32,14 @@ _STALE = (
     "this graph was compiled before add_param_group or another change to the optimizer; "
     "build the training step again"
 )
+
+
+@dataclass
+class Surroundings:
+    """What others have told an optimizer. It passes from each Engine to the next."""
+
+    places: dict[int, int] = field(default_factory=dict)  # In the network, by a Parameter's id.
+    listeners: list[Callable[[], None]] = field(default_factory=list)  # Called before each step.
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +58,7 @@ class Engine:
     counts: Counts
     # Called whenever a graph compiles the step. It may return another Engine for that graph.
     check_graph: Callable[[Engine], Engine | None]
+    surroundings: Surroundings
 
     @cached_property
     def step(self) -> GuardedStep:
@@ -74,8 +83,14 @@ class Engine:
         return tuple(parameter for _, parameter in self.request.parameters)
 
     @cached_property
-    def _skips(self) -> SkipWatch | None:
-        return SkipWatch(self) if self.request.options["skip_nonfinite"] else None
+    def history(self) -> History:
+        if not self.request.options["statistics"]:
+            raise RuntimeError("this optimizer keeps no statistics; build it with statistics=True")
+        return History(self)
+
+    @cached_property
+    def _skips(self) -> skips.SkipWatch | None:
+        return skips.SkipWatch(self) if self.request.options["skip_nonfinite"] else None
 
     @cached_property
     def is_one_call(self) -> bool:
@@ -87,6 +102,8 @@ class Engine:
         self.averaging.before_a_step()
         self.copies.before_a_step()
         self.counts.before_a_step()
+        for listener in self.surroundings.listeners:
+            listener()
         if self._skips is not None:
             self._skips.before_a_step()
 
@@ -132,4 +149,32 @@ class Engine:
         readout.recompute(self, entries)
 
     def explain(self) -> str:
-        return readout.explanation(self)
+        return explaining.explanation(self)
+
+    def in_network_order(self, positions: Iterable[int]) -> list[int]:
+        """Sort parameters as the network lists them, or else as the optimizer does."""
+        places = self.surroundings.places
+        return sorted(positions, key=lambda at: (places.get(id(self.weights[at]), len(places)), at))
+
+    def names_of(self, positions: Iterable[int]) -> list[str]:
+        """Return parameters' names of today or, if some have become equal, their first ones."""
+        names = [each.name for each in self.weights]
+        if len(set(names)) < len(names):
+            names = [name for name, _ in self.request.parameters]
+        return [names[position] for position in positions]
+
+    def attempts(self, most: int | None = None) -> list[Attempt]:
+        """Return the latest attempts that the device still holds."""
+        count = self.history.count
+        return self.history.read(0 if most is None else count - most, count)
+
+    def statistics(self) -> dict[str, Statistics]:
+        return next((each.statistics for each in self.attempts(1)), {})
+
+    def culprits(self) -> list[str]:
+        if not any(self.request.options[name] for name in ("skip_nonfinite", "statistics")):
+            raise RuntimeError(
+                "this optimizer does not look at its gradients; build it with skip_nonfinite=True "
+                "or statistics=True"
+            )
+        return skips.culprits(self)

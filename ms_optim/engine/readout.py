@@ -1,8 +1,8 @@
-"""Evaluates parts of the program on the host: settings, averaged weights, a summary."""
+"""Evaluates parts of the program on the host: settings and averaged weights."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -33,6 +33,7 @@ def now(engine: Engine) -> Now:
     values: dict[Slot, host.Numbers] = {
         scalar.slot: held.asnumpy() if scalar.slot in lists else float(held.asnumpy().item())
         for scalar, held in pairs
+        if scalar.slot in lists or held.size == 1  # No setting reads a history.
     }
     for cell, slot in engine.program.fed.items():
         values[slot] = value_of_cell(cell, engine.scalars.global_step)
@@ -101,50 +102,3 @@ def averaged_weights(engine: Engine) -> dict[int, np.ndarray]:
         runs = [engine.runs[position] for position in averages]
         averages = dict(zip(averages, gather_on_host(list(averages.values()), runs, engine.ranks)))
     return averages
-
-
-def explanation(engine: Engine) -> str:
-    """Return a row for each group's dense parameters, and a line for each table."""
-    request, scalars, state_bytes = engine.request, now(engine), Counter[int]()
-    for entry in engine.entries:
-        state_bytes[entry.position] += entry.bytes
-
-    def shown(name: str, positions: list[int]) -> str:
-        having = (each for each in positions if name in engine.program.asked[each])
-        values = {f"{current_setting(engine, scalars, each, name):.6g}" for each in having}
-        return "/".join(sorted(values)) or "-"
-
-    rows = [
-        ["group", "rule", "backend", "tensors", "elements", "lr", "weight decay", "state bytes"]
-    ]
-    for group in request.groups:
-        positions = [each for each in request.dense if request.group_of_each[each] is group]
-        rows.append(
-            [
-                str(group.number),
-                group.declaration.name,
-                engine.backend.name,
-                str(len(positions)),
-                f"{sum(request.parameters[each][1].size for each in positions):,}",
-                shown("lr", positions),
-                shown("weight_decay", positions),
-                f"{sum(state_bytes[each] for each in positions):,}",
-            ]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = [f"{request.declaration.name} after {engine.scalars.global_step:,} updates"]
-    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    if engine.runs:
-        ranks = engine.ranks
-        lines.append(f"Sharded among {ranks.count} ranks; bytes are rank {ranks.own}'s.")
-    for position, table in request.tables.items():
-        update, (height, width) = engine.tables[position], table.weights.shape
-        rule = (
-            "its host table's rule"
-            if table.has_own_rule
-            else f"{request.group_of_each[position].declaration.name}, "
-            f"lr {shown('lr', [position])}, "
-            f"{sum(entry.bytes for entry in update.entries):,} state bytes"
-        )
-        lines.append(f"{table.handle.name}: {height:,} rows of {width:,}; {update.backend}; {rule}")
-    return "\n".join(lines)

@@ -40,6 +40,10 @@ class LBFGS(nn.Optimizer):
     but `step` runs on the host, in float64, and keeps `16 * history_size` bytes for each weight.
     It takes no groups, schedules or options. Its checkpoints hold the history, and so grow with it.
 
+    After a `step`, `opt.iterations` and `opt.evaluations` count its moves and its calls of the
+    closure. `opt.stop_reason` names the argument that ended it: `"max_iter"` or `"max_eval"` if
+    there is more to do, and `"tolerance_grad"` or `"tolerance_change"` if it has converged.
+
     Liu and Nocedal, "On the limited memory BFGS method for large scale optimization" (1989).
 
     Args:
@@ -59,7 +63,12 @@ class LBFGS(nn.Optimizer):
         >>> first_loss = opt.step(lambda: (((w - 3) ** 2).sum(), [2 * (w - 3)]))
         >>> print(first_loss, w.asnumpy().round(2))
         29.0 [3. 3.]
+        >>> print(opt.explain())
+        LBFGS after 1 steps; the last took 2 iterations and 3 evaluations, and met tolerance_grad
     """
+
+    iterations, evaluations = 0, 0
+    stop_reason: str | None = None
 
     def __init__(
         self,
@@ -106,13 +115,25 @@ class LBFGS(nn.Optimizer):
         x = start = np.concatenate([_flat(each) for each in self.parameters])
         rate = float(self.learning_rate.asnumpy())
         try:
-            x, self.__dict__["_memory"], loss = minimize(
+            x, self.__dict__["_memory"], progress = minimize(
                 objective, start, self._memory, rate, self._limits
             )
         finally:
             self._set_weights(x)
         transfer.write(self.global_step, self.global_step.asnumpy() + 1)
-        return loss
+        self.iterations, self.evaluations = progress.iterations, progress.evaluations
+        self.stop_reason = progress.stop_reason
+        return progress.first_loss
+
+    def explain(self) -> str:
+        """Return a line that says how far the last `step` went, and why it stopped."""
+        line = f"LBFGS after {self.global_step.asnumpy().item():,} steps"
+        if self.stop_reason is None:
+            return line
+        return (
+            f"{line}; the last took {self.iterations:,} iterations and {self.evaluations:,} "
+            f"evaluations, and met {self.stop_reason}"
+        )
 
     def _set_weights(self, x: np.ndarray) -> None:
         ends = np.cumsum([each.size for each in self.parameters])

@@ -117,6 +117,16 @@ class Memory:
         return (*self.pairs, (move, change))[-most:] if is_convex else self.pairs
 
 
+@dataclass(frozen=True)
+class Progress:
+    """What one call of `minimize` did."""
+
+    first_loss: float
+    iterations: int
+    evaluations: int
+    stop_reason: str  # The name of the limit that was met.
+
+
 def _direction(pairs: tuple[Pair, ...], gradient: np.ndarray) -> np.ndarray:
     """The two-loop recursion: minus the gradient, times the inverse Hessian's estimate."""
     direction, shares = -gradient, []
@@ -133,9 +143,9 @@ def _direction(pairs: tuple[Pair, ...], gradient: np.ndarray) -> np.ndarray:
 
 def minimize(
     objective: Objective, x: np.ndarray, memory: Memory, lr: float, limits: Limits
-) -> tuple[np.ndarray, Memory, float]:
-    """Iterate until a limit is met. Returns the new point, the new memory and the first loss."""
-    evaluations = 0
+) -> tuple[np.ndarray, Memory, Progress]:
+    """Iterate until a limit is met. Returns the new point, the new memory and how it went."""
+    evaluations, moves, reason = 0, 0, "max_iter"
 
     def along(origin: np.ndarray, direction: np.ndarray, length: float) -> Trial:
         nonlocal evaluations
@@ -153,11 +163,13 @@ def minimize(
             )
         gradient = here.gradient
         if np.abs(gradient).max(initial=0) <= limits.tolerance_grad:
+            reason = "tolerance_grad"
             break
         pairs = memory.pairs_given(gradient, limits.history_size)
         direction = _direction(pairs, gradient)
         start = Trial(0, here.loss, float(gradient @ direction), gradient)
         if start.slope > -limits.tolerance_change:
+            reason = "tolerance_change"
             break
         length = lr if memory.last else lr * min(1, 1 / np.abs(gradient).sum())
         trial, reach = partial(along, x, direction), np.abs(direction).max()
@@ -168,6 +180,10 @@ def minimize(
             here = trial(length)
         x, memory = x + length * direction, Memory(pairs, (length * direction, gradient))
         change = min(length * reach, abs(here.loss - start.loss))
-        if here.is_finite and (evaluations >= limits.max_eval or change <= limits.tolerance_change):
+        moves = iteration
+        if iteration == limits.max_iter and not limits.line_search_fn:  # The change is unknown.
             break
-    return x, memory, first.loss
+        if here.is_finite and (evaluations >= limits.max_eval or change <= limits.tolerance_change):
+            reason = "tolerance_change" if change <= limits.tolerance_change else "max_eval"
+            break
+    return x, memory, Progress(first.loss, moves, evaluations, reason)

@@ -20,7 +20,7 @@ from ms_optim.settings.declaration import REQUIRED, Declaration, declaration_of,
 from ms_optim.settings.options import MODIFIERS, OPTIONS, validate_modifiers
 
 LR_SCALE = checks.Range(0, fixed=True)
-_STRUCTURE = ("params", "rule", "lr_scale")  # The keys of a group that no rule sees.
+_STRUCTURE = ("params", "name", "rule", "lr_scale")  # The keys of a group that no rule sees.
 _WHOLE_NUMBERS = (ms.bool_, ms.int8, ms.uint8, ms.int16, ms.int32, ms.int64)
 
 
@@ -45,6 +45,12 @@ class Group:
     explicit: bool = True  # False for the one group of a flat list.
     rule_class: type | None = None  # If the group has a rule of its own.
     is_relative: bool = False  # Its own rate is a multiple of the optimizer's.
+    name: str | None = None
+
+    @property
+    def label(self) -> str:
+        """What tables and logs call it. Several groups may have one name."""
+        return str(self.number) if self.name is None else f"{self.number} {self.name}"
 
     def __post_init__(self) -> None:
         if self.declaration.validate:
@@ -176,9 +182,10 @@ def read_group(
     is_relative = "lr" not in own
     if scale != 1:
         own["lr"] = settings["lr"] = _scaled(settings["lr"], scale)
-    return Group(
-        number, given["params"], declaration, settings, frozenset(own), True, other, is_relative
-    )
+    if not isinstance(title := given.get("name"), str | None):
+        raise checks.WrongKindError(f"the name of {where} must be text, got {title!r}")
+    facts = frozenset(own), True, other, is_relative, title
+    return Group(number, given["params"], declaration, settings, *facts)
 
 
 def _decouples(declaration: Declaration, settings: Settings) -> bool:

@@ -56,6 +56,10 @@ class OptionsButLossScale(_Modifiers, total=False):
     clip_value: Annotated[Scheduled | None, _LIMIT, None]
     accumulate: Annotated[int, integer(at_least=1), 1]
     skip_nonfinite: Annotated[bool, flag, False]
+    skip_spikes: Annotated[bool, flag, False]
+    skip_norm: Annotated[Scheduled | None, _LIMIT, None]
+    zclip: Annotated[bool, flag, False]
+    statistics: Annotated[bool, flag, False]
     master_weights: Annotated[bool, flag, True]
     master_bits: Annotated[int, one_of(24, 32), 32]
     compact_checkpoints: Annotated[bool, flag, False]
@@ -77,6 +81,7 @@ def _listed(keywords: type) -> dict[str, Argument]:
 
 MODIFIERS = _listed(_Modifiers)
 OPTIONS = {name: each for name, each in _listed(Options).items() if name not in MODIFIERS}
+NORM_LIMITS = ("clip_norm", "skip_spikes", "skip_norm", "zclip")
 _NEEDS = {
     "lookahead_alpha": ("lookahead", "the number of updates between two meetings"),
     "swa_every": ("swa_start", "the number of updates before averaging starts"),
@@ -90,8 +95,9 @@ def read_options(given: Settings) -> Settings:
     options = {
         name: each.check(name, given.get(name, each.default)) for name, each in OPTIONS.items()
     }
-    # Either has the norm already, and can do nothing right with one that is not finite.
-    if isinstance(options["loss_scale"], DynamicLossScale) or options["clip_norm"] is not None:
+    # Each has the norm already, and can do nothing right with one that is not finite.
+    has_limit = any(options[name] != OPTIONS[name].default for name in NORM_LIMITS)
+    if has_limit or isinstance(options["loss_scale"], DynamicLossScale):
         options["skip_nonfinite"] = True
     if options["master_bits"] != 32 and not options["master_weights"]:
         raise ValueError("master_bits=24 needs master_weights=True; leave one of the two out")

@@ -44,6 +44,10 @@ from ms_optim.settings.groups import (
 from ms_optim.settings.options import MODIFIERS, OPTIONS, read_options
 
 SMALLEST_COMPRESSED = 4096  # Elements. Smaller tensors save little, and are often the touchy ones.
+_PASSED_ON = (
+    *("accumulate", "loss_scale", "seed", "statistics"),
+    *("skip_nonfinite", "skip_spikes", "zclip"),
+)
 
 
 @dataclass(frozen=True)
@@ -305,11 +309,12 @@ def spec_of(request: Request, ranks: int, table_inputs: Mapping[int, Sequence[st
         counters=tuple(counters),
         clip_norm=limit("clip_norm"),
         clip_value=limit("clip_value"),
+        skip_norm=limit("skip_norm"),
         ranks=ranks,
         takes_vetoes=bool(table_inputs) and devices.current().is_cuda,
         supplied=supplied,
         in_turns=request.in_turns or options["offload"],
-        **{name: options[name] for name in ("accumulate", "loss_scale", "skip_nonfinite", "seed")},
+        **{name: options[name] for name in _PASSED_ON},
     )
 
 

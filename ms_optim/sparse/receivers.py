@@ -13,6 +13,7 @@ from ms_optim.backends.fused.launch import PythonLaunch
 from ms_optim.backends.fused.launcher import Buffer
 from ms_optim.backends.generated import EagerCell
 from ms_optim.checkpoints.saved import StateError
+from ms_optim.compiler.statistics import ATTEMPTS
 from ms_optim.sparse.batches import Waiting, summed_batch
 from ms_optim.sparse.callbacks import python_op
 from ms_optim.sparse.device_mailbox import DeviceMailbox
@@ -35,7 +36,7 @@ class Receiver(EagerCell):
             # Without accumulation any count will do, since none is read.
             calls=scalars["accumulated_calls" if accumulate > 1 else "global_step"],
             _accumulate=accumulate,
-            _needs_norm="grad_norm" in scalars,
+            _needs_norm="grad_norm" in scalars or ATTEMPTS in scalars,
             **more,
         )
 

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import mindspore as ms
 import numpy as np
 from mindspore import ops
 
-from ms_optim.backends import memory
+from ms_optim.backends import memory, transfer
 from ms_optim.backends.fused.launch import PythonLaunch
 from ms_optim.backends.generated import EagerCell
 from ms_optim.backends.layout import Region
 from ms_optim.compiler.rows import APPLIED, GRADIENT_FACTOR, SQUARES, of_table, step_input
+from ms_optim.compiler.statistics import ROW_FIELDS, ROW_SUMS, with_row_sums
 from ms_optim.engine.tables import TableUpdate
 from ms_optim.settings.groups import Group
 from ms_optim.settings.options import MODIFIERS
 from ms_optim.settings.request import Request, variant_of
-from ms_optim.sparse.batches import Waiting
+from ms_optim.sparse.batches import Waiting, summed_batch
 from ms_optim.sparse.callbacks import python_op
 from ms_optim.sparse.device_mailbox import DeviceMailbox
 from ms_optim.sparse.host import HostTable
@@ -95,6 +98,11 @@ class _Plan:
     def _published(self, scalars: Scalars) -> tuple[ms.Parameter, ...]:
         return tuple(scalars[of_table(name, self._position)] for name in self.inputs)
 
+    def _sums(self, scalars: Scalars) -> list[ms.Parameter]:
+        """Return the vector for the statistics of the rows, if the optimizer keeps any."""
+        name = of_table(ROW_SUMS, self._position)
+        return [scalars[name]] if name in scalars else []
+
     def _for_receiver(self, scalars: Scalars) -> tuple[ms.Parameter, int, Scalars]:
         squares = scalars[of_table(SQUARES, self._position)]
         return squares, self._request.options["accumulate"], scalars
@@ -119,7 +127,13 @@ class HostPlan(_Plan):
     def build(self, scalars: Scalars) -> TableUpdate:
         waiting = Waiting()
         receiver = HostReceiver(self._mailbox, waiting, *self._for_receiver(scalars))
-        update = _HandOver(self._table, waiting, *self._published(scalars))
+        update = _HandOver(self._table, waiting, self._sums(scalars), *self._published(scalars))
+        if self._table.staleness and self._sums(scalars):
+            warnings.warn(
+                "to measure a host table's update, statistics=True waits for it, so "
+                f"staleness={self._table.staleness} saves no time",
+                stacklevel=2,
+            )
         return TableUpdate(self.variant, receiver, update, self._table.backend)
 
 
@@ -136,6 +150,8 @@ class DevicePlan(_Plan):
         shares_t = settings[lazy] if isinstance(lazy, str) else lazy
         factor, applies = step_input(GRADIENT_FACTOR), step_input(APPLIED) != 0
         self._rule = row_rule(declaration, settings, weights.shape, shares_t, factor, applies)
+        if request.options["statistics"]:
+            self._rule = replace(self._rule, program=with_row_sums(self._rule.program, applies))
         if self._rule.program.kernels[0].average is not None:
             raise ValueError(
                 f"averaged() would miss {weights.name!r}, because rows are averaged only when they "
@@ -147,7 +163,8 @@ class DevicePlan(_Plan):
     def build(self, scalars: Scalars) -> TableUpdate:
         rule, mailbox, waiting = self._rule, self._mailbox, Waiting()
         state, inputs = list(map(memory.buffer, first_state(rule))), self._published(scalars)
-        rows = update_for(rule, [self._weights, *state], self._request.options["backend"], waiting)
+        arrays = [self._weights, *state, *self._sums(scalars)]
+        rows = update_for(rule, arrays, self._request.options["backend"], waiting)
         receiver: Receiver
         update: EagerCell
         if isinstance(mailbox, DeviceMailbox) and isinstance(rows, FusedUpdate):
@@ -155,7 +172,7 @@ class DevicePlan(_Plan):
             update = _FromDevice(rows, inputs)
         else:
             receiver = HostReceiver(mailbox, waiting, *self._for_receiver(scalars))
-            update = _FromHost(rows, waiting, inputs)
+            update = _FromHost(rows, waiting, inputs, bool(rule.program.totals))
         entries = self._entries(state)
         return TableUpdate(self.variant, receiver, update, rows.name, entries, "t" in self.inputs)
 
@@ -199,42 +216,55 @@ class _FromHost(EagerCell):
         rows: FusedUpdate | PrimitiveUpdate,
         waiting: Waiting,
         inputs: tuple[ms.Parameter, ...],
+        measures: bool,
     ) -> None:
-        super().__init__(rows=rows, others=inputs[:-1], last=inputs[-1], _waiting=waiting)
+        super().__init__(
+            rows=rows, others=inputs[:-1], last=inputs[-1], _waiting=waiting, _measures=measures
+        )
 
     def construct(self, applied: ms.Tensor) -> ms.Tensor:
         # Python reads the batch once it has the last input, so that must follow the step.
         return self.rows(self.others + (ops.depend(self.last, applied) * 1,))  # noqa: RUF005
 
     def __call__(self, applied: ms.Tensor) -> None:
-        if self._waiting.ids.size and applied.asnumpy():
+        if self._waiting.ids.size and (self._measures or applied.asnumpy()):
             self.rows.run(self._waiting.ids, self._waiting.gradients, [*self.others, self.last])
 
 
 class _HandOver(EagerCell):
-    """Gives a host table the rows that wait, unscaled, averaged and clipped."""
+    """Gives a host table the rows that wait, unscaled, averaged and clipped.
+
+    The table's kernel was built without an optimizer, so NumPy measures the rows for `sums`.
+    """
 
     def __init__(
         self,
         table: HostTable,
         waiting: Waiting,
+        sums: Sequence[ms.Parameter],
         factor: ms.Parameter,
         applied: ms.Parameter,
         rate: ms.Parameter | None = None,
     ) -> None:
         method = self._hand_over if rate is None else self._hand_over_at
+        wide = memory.held_as("float64")
         super().__init__(
-            op=python_op(method, (1,), ms.float32, ordered=True),
+            op=python_op(method, (len(ROW_FIELDS),), memory.DTYPES[wide], ordered=True),
+            sums=sums[0] if sums else None,
             inputs=(factor, applied) if rate is None else (factor, applied, rate),
             _table=table,
+            _wide=wide,
             _waiting=waiting,
         )
 
     def construct(self, applied: ms.Tensor) -> ms.Tensor:
-        return self.op(*[ops.depend(each, applied) * 1 for each in self.inputs])
+        sums = self.op(*[ops.depend(each, applied) * 1 for each in self.inputs])
+        return sums if self.sums is None else ops.assign(self.sums, self.sums + sums)
 
     def __call__(self, applied: ms.Tensor) -> None:
-        self._hand_over_at(*(each.asnumpy() for each in self.inputs))
+        sums = self._hand_over_at(*(each.asnumpy() for each in self.inputs))
+        if self.sums is not None and self._waiting.ids.size:
+            transfer.write(self.sums, sums)
 
     def _hand_over(self, factor: np.ndarray, applied: np.ndarray) -> np.ndarray:
         """An op takes as many inputs as its function has arguments."""
@@ -243,8 +273,24 @@ class _HandOver(EagerCell):
     def _hand_over_at(
         self, factor: np.ndarray, applied: np.ndarray, rate: np.ndarray | None = None
     ) -> np.ndarray:
-        if applied.item() and self._waiting.ids.size:
-            gradients, times = self._waiting.gradients, np.float32(factor.item())
-            scaled = gradients if times == 1 else gradients * times
-            self._table._update_at(None if rate is None else rate.item(), self._waiting.ids, scaled)
-        return np.zeros(1, np.float32)
+        ids, gradients, table = self._waiting.ids, self._waiting.gradients, self._table
+
+        def update() -> None:
+            if applied.item() and ids.size:
+                times = np.float32(factor.item())
+                scaled = gradients if times == 1 else gradients * times
+                table._update_at(None if rate is None else rate.item(), ids, scaled)
+
+        if self.sums is None or not ids.size:
+            update()
+            return np.zeros(len(ROW_FIELDS), self._wide)
+        rows, summed, _ = summed_batch(ids, gradients)
+        before = table.weights[rows].astype(np.float64)
+        update()
+        with np.errstate(invalid="ignore"):
+            terms = {
+                "weight_squares": before**2,
+                "update_squares": (table.weights[rows] - before) ** 2,
+                "nonfinite": ~np.isfinite(summed),
+            }
+        return np.array([terms[name].sum() for name in ROW_FIELDS], self._wide)

@@ -71,7 +71,7 @@ class StatisticsKeeper(EagerCell):
 
 def keeper_for(network: nn.Cell, optimizer: Optimizer) -> StatisticsKeeper | None:
     """Show an optimizer the network's statistics, and return their keeper if it can skip."""
-    optimizer.__dict__["_statistics"] = statistics = statistics_of(network)
+    optimizer.__dict__["_batch_norm"] = statistics = statistics_of(network)
     can_skip = optimizer._engine.request.options["skip_nonfinite"]
     return StatisticsKeeper(statistics, optimizer) if statistics and can_skip else None
 

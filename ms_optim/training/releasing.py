@@ -27,7 +27,7 @@ def _obstacle(optimizer: Optimizer, reduces: bool) -> str | None:
             ms.get_context("mode") == ms.GRAPH_MODE
         ),
         f"clip_norm {at_once}; clip_value does not": request.options["clip_norm"] is not None,
-        f"skip_nonfinite, which a DynamicLossScale implies, {at_once}": (
+        f"skip_nonfinite, which a DynamicLossScale or a spike guard implies, {at_once}": (
             request.options["skip_nonfinite"]
         ),
         f"{request.declaration.name} {at_once}": needs_all_gradients(engine.program),

@@ -72,6 +72,8 @@ def _init(step: nn.TrainOneStepCell, *args: object, **kwargs: object) -> None:
         return
     if type(step).construct is nn.TrainOneStepCell.construct:
         require_same_gradients(step, optimizer)
+    listed = enumerate(step.network.get_parameters())
+    optimizer._engine.surroundings.places = {id(each): place for place, each in listed}
     keeper = keeper_for(step.network, optimizer)
     if is_dynamic := isinstance(optimizer.loss_scale, DynamicLossScale):
         _give_loss_scale(step, optimizer)

@@ -35,6 +35,8 @@ def traffic(step, *inputs):
     [
         ("ASGD", {}, 2),
         ("AdamW", GUARDED, 5),
+        ("AdamW", {"statistics": True}, 3),
+        ("AdamW", {**GUARDED, "statistics": True, "skip_spikes": True, "zclip": True}, 6),
         ("Lamb", {}, 4),
         ("AdamW", {"state_dtype": "int8"}, 2),
         ("AdamW", {"learning_rate": ms_optim.schedules.linear(0.1, 0, 9), "ema": 0.9}, 2),
@@ -85,7 +87,7 @@ class RowsStep(nn.Cell):
         return self.optimizer(self.gradients(ids, slopes))
 
 
-@pytest.mark.parametrize("options", [{}, {**GUARDED, "accumulate": 2}])
+@pytest.mark.parametrize("options", [{}, {**GUARDED, "accumulate": 2}, {"statistics": True}])
 def test_a_sparse_embedding_keeps_its_rows_on_the_device(options, mode):
     step, ids = RowsStep(**options), ms.Tensor([3, 7, 3], ms.int32) * 1
     launches, copies, waits = traffic(step, ids, support.tensor(np.ones((3, 8))))

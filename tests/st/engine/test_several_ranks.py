@@ -81,6 +81,10 @@ THE_REST = joined(
         )
     ),
 )
+GUARDED = joined(
+    case("guarded", name="AdamW", mode="pynative", backend="fused"),
+    case("guarded", name="Momentum", mode="graph", backend="primitive"),
+)
 MEASURED = joined(
     case("state_bytes", name="AdamW"),
     case("state_bytes", name="AdamW", dtypes=["float16"], state_dtype="int8"),
@@ -111,6 +115,7 @@ def saves(tmp_path_factory):
 def two(tmp_path_factory, saves):
     listed = {
         **ON_TWO,
+        **GUARDED,
         **MEASURED,
         **{f"save-{k}": ("save", {"folder": str(saves / k), **v}) for k, v in SAVED.items()},
         "refusals": ("refusals", {"folder": str(saves)}),
@@ -165,6 +170,16 @@ def test_a_job_ends_well(two):
 @pytest.mark.parametrize("name", ON_TWO)
 def test_two_ranks_match_a_single_process(two, name):
     assert_as_alone(two, name, ON_TWO)
+
+
+@pytest.mark.parametrize("name", GUARDED)
+def test_ranks_agree_on_statistics_and_spikes(two, name):
+    first, second = two.results(name)
+    assert_outcome(first, second)
+    for found in (first, second):
+        np.testing.assert_allclose(found["statistics"], alone(*GUARDED[name])["statistics"], 1e-4)
+        assert found["skips"] == [(6, "nonfinite"), (67, "spike")]
+        assert found["culprits"] == ["layer3.weight"]
 
 
 @pytest.mark.parametrize("name", ON_THREE)

@@ -224,3 +224,27 @@ def test_bad_input():
             ms_optim.LBFGS(params)
     with pytest.raises(TypeError, match=r"step\(closure\)"):
         ms_optim.LBFGS([weight])((support.tensor([1.0]),))
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason", "iterations"),
+    [
+        ({"max_iter": 3, "max_eval": 9}, "max_iter", 3),
+        ({"max_iter": 1}, "max_iter", 1),
+        ({"max_eval": 3}, "max_eval", 2),
+        ({"tolerance_grad": 1e9}, "tolerance_grad", 0),
+        ({"tolerance_change": 1.0}, "tolerance_change", 1),
+    ],
+)
+def test_it_says_how_far_it_went_and_why_it_stopped(settings, reason, iterations):
+    weight, calls = support.parameter([1, -2]), []
+
+    def closure():
+        calls.append(None)
+        return (weight**4).sum(), [4 * weight**3]
+
+    optimizer = ms_optim.LBFGS([weight], **settings)
+    assert optimizer.explain() == "LBFGS after 0 steps"
+    optimizer.step(closure)
+    found = optimizer.stop_reason, optimizer.iterations, optimizer.evaluations
+    assert found == (reason, iterations, len(calls)) and reason in optimizer.explain()

@@ -147,6 +147,25 @@ def step(name, mode="pynative", steps=5, largest_message=messages.LARGEST_MESSAG
     return result
 
 
+def guarded(name, mode, backend):
+    """Its last update is a spike, and one before that has NaNs."""
+    ms.set_context(mode=support.MODES[mode])
+    optimizer = build(name, backend=backend, statistics=True, skip_spikes=True, zclip=True)
+    advance = support.stepper(optimizer)
+    for number in range(67):
+        gradients = support.gradient_arrays(number, SHAPES)
+        gradients[0][::50, 0] *= np.nan if number == 5 else 1
+        gradients[3] *= 1000 if number == 66 else 1
+        advance(gradients)
+    history = optimizer.statistics_history()
+    return {
+        **outcome(optimizer),
+        "statistics": [list(each.statistics.values()) for each in history],
+        "skips": [(each.step, each.outcome) for each in history if each.outcome != "applied"],
+        "culprits": optimizer.culprits(),
+    }
+
+
 def step_as_on_a_device():
     """Outside a graph, ranks on CPU gather in place. This takes the other devices' route."""
     optimizer = build("AdamW", accumulate=2)
