@@ -129,11 +129,11 @@ class DeviceMailbox(Mailbox):
         places = self._slots.address, window.address, self._fault.address
         arguments = [*grouping.groups, *places, *addresses, self._collections]
         arguments.append(self._count_collection())
-        kernels = [("collect", 1), ("link_window", blocks_for(most))]
+        self._kernels.launch("collect", 1, stream, arguments)
+        self._kernels.launch("link_window", blocks_for(most), stream, arguments)
+        grouping.tally_surplus(stream)
         if needs_norm:
-            kernels.append(("add_squares", blocks_for(most * cuda.WARP)))
-        for name, blocks in kernels:
-            self._kernels.launch(name, blocks, stream, arguments)
+            self._kernels.launch("add_squares", blocks_for(most * cuda.WARP), stream, arguments)
 
     def collect(self, tickets: np.ndarray) -> list[Batch]:
         """Wait for the device, and fetch the letters that are claimed or stale."""

@@ -11,14 +11,15 @@ from ms_optim.backends.fused.c_text import native_text, preamble
 from ms_optim.sparse import tickets
 from ms_optim.sparse.mailbox import PATIENCE
 
-_ENTRY_BYTES, _ALIGNMENT = 24, 256
+MOST_LISTED = 16  # Of a row's repeats, those that the warp which updates it walks.
+_BUCKET_BYTES, _ENTRY_BYTES, _ALIGNMENT = 12, 24, 256
 _MOST_BLOCKS = 4096  # Enough to fill any card; a kernel's threads then take several turns.
 
 
 def mail_kernels() -> cuda.Module:
     names = "TICKETS SLOTS VALUE CHECK_SHARE CHECK_TOLERANCE LARGEST_FACTOR MOVED"
     constants = {name: getattr(tickets, name) for name in names.split()}
-    constants.update(PATIENCE=PATIENCE, TEAM=cuda.WARP)
+    constants.update(PATIENCE=PATIENCE, MOST_LISTED=MOST_LISTED, TEAM=cuda.WARP)
     headers = ("rows.h", "cuda_groups.h", "repeats.h", "cuda_mail.h")
     texts = [native_text(name, "ms_optim.sparse.rows") for name in headers]
     return library.for_gpu("\n".join([*preamble(devices.GPU, constants), *texts]))
@@ -51,13 +52,16 @@ class Grouping:
     def clear(self, count: int, stream: int | None, *more: int) -> list[int]:
         """Make room for `count` ids, and give the addresses of parts of `more` bytes."""
         bits = max(2 * count - 1, 1).bit_length()
-        offsets, size = laid_out(16, 4 << bits, 4 * count, _ENTRY_BYTES * count, *more)
+        tallies = count // (MOST_LISTED + 1)
+        zeroed = 12, _BUCKET_BYTES << bits, 8 * tallies * (self._width + 1)
+        own = *zeroed, 4 * count, 8 * count, _ENTRY_BYTES * count
+        offsets, size = laid_out(*own, *more)
         if not self._memory or self._memory[-1].size < size:
             self._memory.append(cuda.Memory(size, stream))
         addresses = [self._memory[-1].address + offset for offset in offsets]
-        cuda.queue_zeros(addresses[0], offsets[2], stream)
-        self.groups, self.count = [*addresses[:4], bits, self._width], count
-        return addresses[4:]
+        cuda.queue_zeros(addresses[0], offsets[len(zeroed)], stream)
+        self.groups, self.count = [*addresses[: len(own)], bits, self._width], count
+        return addresses[len(own) :]
 
     def group(self, ids: np.ndarray, gradients: np.ndarray | int, stream: int | None) -> None:
         """A batch of checked ids on the host. The gradients are there too, or at an address."""
@@ -68,3 +72,9 @@ class Grouping:
         gradients_at = gradients if isinstance(gradients, int) else addresses[1]
         batch = addresses[0], ids.itemsize, gradients_at, ids.size
         self._kernels.launch("link_batch", blocks_for(ids.size), stream, [*self.groups, *batch])
+        self.tally_surplus(stream)
+
+    def tally_surplus(self, stream: int | None) -> None:
+        """Sum the repeats that no row lists. It must follow the kernel that links them."""
+        blocks = blocks_for(self.count * cuda.WARP)
+        self._kernels.launch("tally_surplus", blocks, stream, self.groups)

@@ -92,7 +92,7 @@ def test_a_sparse_embedding_keeps_its_rows_on_the_device(options, mode):
     step, ids = RowsStep(**options), ms.Tensor([3, 7, 3], ms.int32) * 1
     launches, copies, waits = traffic(step, ids, support.tensor(np.ones((3, 8))))
     assert (copies, waits) == (0, 0)
-    assert launches <= (13 if options else 9)
+    assert launches <= (14 if options else 10)
     assert np.flatnonzero(step.optimizer.moment1[0].asnumpy().any(1)).tolist() == [3, 7]
 
 

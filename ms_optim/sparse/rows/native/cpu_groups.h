@@ -12,6 +12,9 @@ struct Repeats {
   DEVICE V at(int32_t position, int64_t i, int n) const {
     return load(gradients + position * width + i, n);
   }
+  // The list has them all.
+  DEVICE Parts<Doubles> unlisted(int64_t, int) const { return {}; }
+  DEVICE double unlisted_squares() const { return 0; }
 };
 
 // Fills in `next` and each row's first position, and gives the number of distinct rows.

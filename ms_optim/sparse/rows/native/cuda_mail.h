@@ -178,6 +178,14 @@ KERNEL collect(const Receive a) {
   finish(window.due);  // Python looks only once it has queued this step's update.
 }
 
+DEVICE void add_repeat(const Groups& groups, int32_t bucket, int32_t position) {
+  Bucket& row = groups.buckets[bucket];
+  int32_t earlier = atomicAdd(&row.repeats, 1) + 1;
+  if (earlier < MOST_LISTED) groups.entries[position].next = atomicExch(&row.head, position + 1) - 1;
+  else groups.surplus[atomicAdd(&groups.totals->surplus, 1)] = {position, bucket};
+  if (earlier == MOST_LISTED) row.tally = atomicAdd(&groups.totals->tallies, 1) + 1;
+}
+
 // A bucket holds the head of one row's list. It never passes from one row to another.
 DEVICE void link(const Groups& groups, const Batch& batch, int64_t start, float scale) {
   for (int64_t k = thread_number(); k < batch.count; k += thread_count()) {
@@ -187,13 +195,13 @@ DEVICE void link(const Groups& groups, const Batch& batch, int64_t start, float 
     groups.entries[position] = {id, batch.gradients + k * groups.width, scale, NONE};
     __threadfence();  // Whoever finds this position in a bucket reads its id.
     for (int64_t bucket = first_bucket(id, groups.bits);; bucket = (bucket + 1) & mask) {
-      int32_t head = atomicCAS(groups.buckets + bucket, 0, position + 1) - 1;
+      int32_t head = atomicCAS(&groups.buckets[bucket].head, 0, position + 1) - 1;
       if (head == NONE) {
         groups.used[atomicAdd(&groups.totals->distinct, 1)] = bucket;
         break;
       }
       if (*(volatile int64_t*)&groups.entries[head].id == id) {
-        groups.entries[position].next = atomicExch(groups.buckets + bucket, position + 1) - 1;
+        add_repeat(groups, bucket, position);
         break;
       }
     }
@@ -210,6 +218,23 @@ KERNEL link_batch(const LinkBatch a) { link(a.groups, a.batch, 0, 1); }
 KERNEL link_window(const Receive a) {
   for (const Letter* letter = a.window->due; letter; letter = letter->next) {
     link(a.groups, letter->batch, letter->start, letter->scale);
+  }
+}
+
+KERNEL tally_surplus(const Groups groups) {
+  for (int64_t k = thread_number() / WARP; k < groups.totals->surplus; k += thread_count() / WARP) {
+    Entry entry = groups.entries[groups.surplus[k].position];
+    double* tally = groups.tally_of(groups.buckets[groups.surplus[k].bucket]);
+    Sum squares;
+    for_elements(0, groups.width, ELEMENTS(i, n) {
+      V x = entry.at(i, n);
+      squares.add(x, x, n);
+      UNROLL for (int p = 0; p < PARTS; p++) {
+        if (p < n) atomicAdd(tally + i + p, (double)x.part[p]);
+      }
+    });
+    double total = sum_of_team(squares);
+    if (leads_team()) atomicAdd(tally + groups.width, total);
   }
 }
 

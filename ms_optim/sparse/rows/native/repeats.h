@@ -2,7 +2,7 @@
 
 // In float64, where a sum of float32 values hardly ever rounds: their order does not matter.
 DEVICE Parts<Doubles> wide_sum(const Repeats& repeats, int64_t i, int n) {
-  Parts<Doubles> sums = {};
+  Parts<Doubles> sums = repeats.unlisted(i, n);
   for (int32_t position = repeats.first; position != NONE; position = repeats.after(position)) {
     V x = repeats.at(position, i, n);
     UNROLL for (int k = 0; k < PARTS; k++) sums.part[k] += CONVERT(x.part[k], Doubles);
@@ -25,5 +25,5 @@ DEVICE double sum_of_squares(const Repeats& repeats) {
       sum.add(x, x, n);
     });
   }
-  return sum_of_team(sum);
+  return sum_of_team(sum) + repeats.unlisted_squares();
 }
