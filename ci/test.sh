@@ -31,6 +31,9 @@ if [ -n "$version" ]; then
   install_aside "mindspore-$version" "mindspore==$version"
   export PYTHONPATH=$PYTHONPATH:$folder
 fi
+if [ "$device" = gpu ] && ! command -v nvdisasm >/dev/null; then
+  install_aside nvdisasm nvidia-cuda-nvdisasm==13.5.37 && PATH=$PATH:$folder/nvidia/cu13/bin
+fi
 if [ -z "${MS_OPTIM_TOOLKITS+set}" ]; then
   if install_aside toolkits mindcv==0.3.0 mindyolo==0.5.0 mindone==0.5.0 PyYAML omegaconf==2.4.0 \
     opencv-python-headless==4.11.0.86 "setuptools<81" ml_dtypes==0.5.1; then

@@ -14,6 +14,7 @@ from typing import TypeVar
 from ms_optim.backends.fused.c_text import C_TYPES, block, literal, operation
 from ms_optim.backends.fused.emit_pass import DoubleLoop, Loop
 from ms_optim.backends.walk import Part, Renderer, render
+from ms_optim.compiler.codecs import Weight
 from ms_optim.compiler.passes import Sum, Tick, Work, arrange, tick_of
 from ms_optim.compiler.program import Program, Store
 from ms_optim.language.nodes import TRUE, Node, Slot
@@ -51,7 +52,7 @@ class Code(Renderer[str]):
         self.tables: list[tuple[int, tuple[float, ...]]] = []
         self.step: _StepPart = _StepPart(self)
         self.kernels = [
-            _KernelPart(self, index, kernel.weight.precision, slots)
+            _KernelPart(self, index, kernel.weight, slots)
             for index, kernel in enumerate(program.kernels)
         ]
         render(arrange(program), self)
@@ -172,17 +173,18 @@ class _StepPart(_Scalars):
 
 
 class _KernelPart(_Scalars):
-    def __init__(self, code: Code, kernel: int, precision: str, slots: Iterable[Slot]) -> None:
+    def __init__(self, code: Code, kernel: int, weight: Weight, slots: Iterable[Slot]) -> None:
         super().__init__(code, "T[TOTALS + {}]", code.step)
         self.kernel, self.slots = kernel, {slot: number for number, slot in enumerate(slots)}
         self.sums: dict[Node, int] = {}
         self.loop: Loop | None = None
-        self.new_loop = DoubleLoop if precision == "float64" else Loop
+        self.dtype = weight.dtype
+        self.new_loop = DoubleLoop if weight.precision == "float64" else Loop
 
     def begin(self, time: int, work: Work) -> None:
         self.lines = []
         is_pass = tick_of(time) is Tick.ELEMENT
-        self.loop = self.new_loop(work, self.value, self.pointer) if is_pass else None
+        self.loop = self.new_loop(work, self.dtype, self.value, self.pointer) if is_pass else None
 
     def end(self, time: int, work: Work) -> None:
         lines = self.loop.lines() if self.loop else self.lines

@@ -22,11 +22,16 @@ class Loop:
     """
 
     def __init__(
-        self, work: Work, value: Callable[[Node], str], pointer: Callable[[Slot, bool], str]
+        self,
+        work: Work,
+        dtype: str,
+        value: Callable[[Node], str],
+        pointer: Callable[[Slot, bool], str],
     ) -> None:
-        self.work, self.value, self.slot_pointer = work, value, pointer
+        self.work, self.dtype, self.value, self.slot_pointer = work, dtype, value, pointer
         self.names = {found: f"{found.op}_{index}" for index, found in enumerate(work.values)}
         self.before: dict[str, str] = {}
+        self.runs: dict[str, None] = {}  # What it reads or writes at each element.
         self.early: list[str] = []
         self.late: list[str] = []
         self.late_values: set[Node] = set()
@@ -44,10 +49,15 @@ class Loop:
     def vector(self, found: Node) -> str:
         return self.value(found) if is_element(found) else f"spread({self.scalar(found)})"
 
+    def run(self, expression: str) -> str:
+        self.runs[self.hoisted(expression)] = None
+        return self.hoisted(expression)
+
     def pointer(self, slot: Slot, is_written: bool = False) -> str:
         if is_external(slot):
-            return self.hoisted(f"t.weights<{C_TYPES[slot.dtype]}>()")
-        return self.hoisted(self.slot_pointer(slot, is_written))
+            return self.run(f"t.weights<{C_TYPES[slot.dtype]}>()")
+        pointer = self.slot_pointer(slot, is_written)
+        return self.hoisted(pointer) if slot.per_block else self.run(pointer)
 
     def is_always(self, condition: Node) -> bool:
         return condition is TRUE or condition is self.work.active
@@ -74,7 +84,7 @@ class Loop:
     def load(self, found: Node) -> str:
         slot, needed = found.attr, self.work.needed[found]
         if slot == GRADIENT:
-            value = f"{self.hoisted('t.gradient()')}.load(i, n)"
+            value = f"{self.run('t.gradient()')}.load(i, n)"
         elif slot.per_block:
             value = f"load_per_block({self.pointer(slot)}, i, n)"
         else:
@@ -132,8 +142,9 @@ class Loop:
         ]
 
     def loops(self) -> list[str]:
+        span = f"SPAN({', '.join([self.dtype.upper(), *self.runs])})"
         if not self.late_values:
-            return _elements("t.begin(), t.end()", self.early)
+            return _elements(span, self.early)
         maxima = [name for found, name in self.names.items() if found.op == "block_max"]
         carried = {self.names[found]: "M" if found.is_truth else "V" for found in self.carried}
         keep = [f"{name}_kept[turn] = {name};" for name in carried]
@@ -145,7 +156,7 @@ class Loop:
             *(f"BlockMaximum {name}_of;" for name in maxima),
             *(f"V {name} = {{}};" for name in shared),
             *(f"{kind} {name}_kept[TURNS];" for name, kind in carried.items()),
-            "for_blocks(t.begin(), t.end(),",
+            f"for_blocks({span},",
             *block("IN_TURN(i, n, turn)", self.early + keep, ","),
             *block("BETWEEN", between, ","),
             *block("IN_TURN(i, n, turn)", fetch + self.late, ");"),

@@ -15,7 +15,7 @@ from ms_optim.compiler.program import Program
 from ms_optim.language.nodes import Level, Slot
 
 CHUNK = 16384  # Elements. Fixed, because it decides the order in which sums are added.
-_HEADER_FIELDS, _TENSOR_FIELDS = 3, 14
+_HEADER_FIELDS, _TENSOR_FIELDS, _TENSOR_SUM_FIELDS = 3, 14, 2
 _TABLES = 5  # The inputs that precede the scalars; see `Input` in native/call.h.
 
 Keys = list[tuple[int, Slot]]  # Buckets' slots.
@@ -92,7 +92,7 @@ def _workspace(program: Program, code: Code) -> np.ndarray:
     return memory.zeros(
         1
         + sizes["STEP_VALUES"]
-        + len(program.members) * sizes["TENSOR_VALUES"]
+        + len(program.members) * (sizes["TENSOR_VALUES"] + _TENSOR_SUM_FIELDS * sizes["SUMS"])
         + sum(_chunk_counts(program)) * sizes["SUMS"],
         "float64",
     )

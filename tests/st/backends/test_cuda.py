@@ -2,15 +2,18 @@
 
 import locale
 import re
+import shutil
 
 import mindspore as ms
 import numpy as np
 import pytest
 
 import ms_optim
+from benchmarks import machine_code
 from ms_optim import sparse
 from ms_optim.backends import cuda, fallback
 from ms_optim.backends.fused import library, nvrtc
+from ms_optim.backends.fused.tables import CHUNK
 from tests import support
 from tests.table import every_row
 
@@ -65,6 +68,37 @@ def test_so_do_row_updates(optimizer, sources):
     assert len(sources) == 2
     for source in sources:
         assert_fit_for_a_card(source)
+
+
+@pytest.mark.skipif(not shutil.which("nvdisasm"), reason="pip install nvidia-cuda-nvdisasm")
+@pytest.mark.parametrize("case", machine_code.CASES)
+def test_a_whole_turn_waits_for_memory_once_or_with_int8_state_twice(case):
+    passes = machine_code.passes_of(case)
+    assert {(each.waits, each.spilled_bytes) for each in passes} == {(1 + ("int8" in case), 0)}
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", [ms.float32, ms.float16])
+def test_whole_turns_give_the_bits_of_the_loop_that_tests_each_access(dtype, state_dtype):
+    def outcome(*gradient_dtypes):
+        params = support.parameters([(2500,)], dtype)
+        optimizer = ms_optim.AdamW(params, clip_norm=1.0, state_dtype=state_dtype, backend="fused")
+        for step, each in enumerate(gradient_dtypes):
+            eighths = np.round(8 * support.gradient_arrays(step, [(2500,)])[0]) / 8
+            optimizer([support.tensor(eighths, each)])
+        return [*support.values(params), *support.state_of(optimizer).values()]
+
+    # No loop of whole turns takes bfloat16 gradients for these weights.
+    support.assert_same(outcome(ms.float32, dtype), outcome(ms.bfloat16, ms.bfloat16))
+
+
+def test_a_norm_of_more_chunks_than_a_warp_has_threads():
+    shapes = [(3,), (35 * CHUNK + 5,), (0,), (2 * CHUNK,)]
+    optimizer = ms_optim.SGD(support.parameters(shapes), 1, clip_norm=1.0, backend="fused")
+    for step in range(2):
+        support.run(optimizer, 1, first=step)
+        every = np.concatenate(support.gradient_arrays(step, shapes), dtype=np.float64)
+        assert optimizer.grad_norm.asnumpy() == np.float32(np.linalg.norm(every))
 
 
 def test_a_card_newer_than_nvrtc_gets_its_newest_ptx():

@@ -10,6 +10,12 @@ struct Tensor {
 
 struct Chunk { int64_t tensor, begin, end; };
 
+// Where a GPU's blocks put their chunks' sums together.
+struct TensorSum {
+  double total;
+  uint32_t chunks_done;
+};
+
 struct Step {
   void* const* data;
   const int8_t* kinds;  // Of each input; only the gradients' vary.
@@ -26,8 +32,11 @@ struct Step {
   DEVICE double* tensor_values(int64_t i) const {
     return step_values() + STEP_VALUES + i * TENSOR_VALUES;
   }
+  DEVICE TensorSum* tensor_sums(int64_t i) const {
+    return (TensorSum*)tensor_values(header().tensors) + i * SUMS;
+  }
   DEVICE double* partial_sums(int64_t chunk) const {
-    return tensor_values(header().tensors) + chunk * SUMS;
+    return (double*)tensor_sums(header().tensors) + chunk * SUMS;
   }
 
   // All sums add in a fixed order, so results do not depend on the number of threads.
@@ -44,7 +53,7 @@ struct Gradient {
   int8_t kind;
   int64_t start;
 
-  DEVICE V load(int64_t i, int n) const {
+  DEVICE V load(int64_t i, Count n) const {
     if (kind == FLOAT32) return ::load((const float*)data + start + i, n);
     if (kind == FLOAT16) return ::load((const float16*)data + start + i, n);
     if (kind == BFLOAT16) return ::load((const bfloat16*)data + start + i, n);
@@ -84,16 +93,9 @@ struct Member {
   template <class T> DEVICE T* blocks(int slot) const { return buffer<T>(slot) + t.block_offset; }
   template <class T> DEVICE T* number(int slot) const { return buffer<T>(slot) + t.position; }
 
-  DEVICE void finish_sum(int number, const Sum& sum) const {
-    double total = sum_of_team(sum);
-    if (leads_team()) c.partial_sums(chunk)[number] = total;
-  }
-  DEVICE double sum(int number) const {
-    const double* partial = c.partial_sums(t.first_chunk) + number;
-    double result = 0;
-    for (int64_t i = 0; i < t.chunks; i++) result += partial[i * SUMS];
-    return result;
-  }
+  // Each device has its own way from the chunks' sums to the tensor's.
+  DEVICE void finish_sum(int number, const Sum& sum) const;
+  DEVICE double sum(int number) const;
 };
 
 #define RUN_MEMBER(stage, index, chunk)                    \

@@ -207,6 +207,9 @@ struct WideSum {
   }
 };
 
+typedef int Count;  // Of the elements in a turn.
+DEVICE bool is_whole(const void*, Count n) { return n == WIDTH * PARTS; }
+
 template <class Raw, class T> DEVICE void read_whole(Raw& raw, const T* from) {
   // The processor's own prefetcher stops at the end of each page.
   if (PREFETCH_BYTES) __builtin_prefetch((const char*)from + PREFETCH_BYTES);

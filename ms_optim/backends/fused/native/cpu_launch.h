@@ -8,6 +8,16 @@ template <class Pass> static void run_pass(const Step& c, int64_t chunks, Pass p
   });
 }
 
+DEVICE void Member::finish_sum(int number, const Sum& sum) const {
+  c.partial_sums(chunk)[number] = sum.own();
+}
+DEVICE double Member::sum(int number) const {
+  const double* partial = c.partial_sums(t.first_chunk) + number;
+  double result = 0;
+  for (int64_t i = 0; i < t.chunks; i++) result += partial[i * SUMS];
+  return result;
+}
+
 #define ON_STEP(stage) stage(c, c.step_values());
 #define ON_TENSOR(stage) \
   for (int64_t i = 0; i < c.header().tensors; i++) RUN_TENSOR(stage, i)

@@ -1,4 +1,5 @@
 // How one thread goes through elements.
+#define SPAN(...) t.begin(), t.end()
 #define ELEMENTS(i, n) [&](int64_t i, int n) __attribute__((always_inline))
 
 template <class Body> DEVICE void for_elements(int64_t begin, int64_t end, Body body) {

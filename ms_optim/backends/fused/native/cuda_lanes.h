@@ -52,7 +52,8 @@ DEVICE Floats lesser_or_second(Floats x, Floats y) { return x < y ? x : y; }
 
 struct WideSum {
   double sum = 0;
-  DEVICE void add(double x, double y) { sum += x * y; }
+  // The product of two floats is exact in a double, so fusing changes no bit.
+  DEVICE void add(float x, float y) { sum = fma((double)x, (double)y, sum); }
   DEVICE void add_one(double x) { sum += x; }
   DEVICE double total() const { return sum; }
 };
@@ -75,16 +76,24 @@ DEVICE void store_wide(void* to, uint4 x) {
 }
 template <class Wide> DEVICE void store_wide(void* to, Wide x) { *(Wide*)to = x; }
 
-// One wide access where the address allows it; a view may start anywhere.
+// How many elements a thread has in a turn, and whether all their addresses are known to be aligned.
+struct Count {
+  int elements;
+  bool is_aligned;
+  DEVICE Count(int elements, bool is_aligned = false) : elements(elements), is_aligned(is_aligned) {}
+  DEVICE operator int() const { return elements; }
+};
+
+// One wide access needs an address that allows it; a view may start anywhere.
+template <class T> DEVICE bool is_aligned(const T* at) { return (uintptr_t)at % (PARTS * sizeof(T)) == 0; }
+template <class T> DEVICE bool is_whole(const T* at, Count n) {
+  return n == PARTS && (n.is_aligned || is_aligned(at));
+}
 template <class Raw, class T> DEVICE void read_whole(Raw& raw, const T* from) {
-  typedef typename Word<sizeof(Raw)>::type Wide;
-  if ((uintptr_t)from % sizeof(Raw)) read_some(raw, from, PARTS);
-  else raw = bits_as<Raw>(*(const Wide*)from);
+  raw = bits_as<Raw>(*(const typename Word<sizeof(Raw)>::type*)from);
 }
 template <class Raw, class T> DEVICE void write_whole(T* to, const Raw& raw) {
-  typedef typename Word<sizeof(Raw)>::type Wide;
-  if ((uintptr_t)to % sizeof(Raw)) write_some(to, raw, PARTS);
-  else store_wide(to, bits_as<Wide>(raw));
+  store_wide(to, bits_as<typename Word<sizeof(Raw)>::type>(raw));
 }
 
 DEVICE double sum_of_warp(double own) {

@@ -1,5 +1,5 @@
 // How a TEAM of threads goes through elements: a block for a chunk, or a warp for a table's row.
-#define ELEMENTS(i, n) [&](int64_t i, int n)
+#define ELEMENTS(i, n) [&](int64_t i, Count n) __attribute__((always_inline))
 
 // Every thread takes every turn, if only with no elements, because warps exchange values.
 template <class Body> DEVICE void for_elements(int64_t begin, int64_t end, Body body) {
@@ -9,19 +9,9 @@ template <class Body> DEVICE void for_elements(int64_t begin, int64_t end, Body 
   }
 }
 
-// All warps take a block each at once, so a thread keeps its values in registers.
-constexpr int TURNS = 1;
-#define IN_TURN(i, n, turn) [&](int64_t i, int n, int turn)
-#define BETWEEN [&]()
-
-template <class Early, class Between, class Late>
-DEVICE void for_blocks(int64_t begin, int64_t end, Early early, Between between, Late late) {
-  for_elements(begin, end, ELEMENTS(i, n) { early(i, n, 0), between(), late(i, n, 0); });
-}
-
 // A GPU does not read what it overwrites.
 DEVICE bool may_bypass_cache(int64_t, const float*) { return false; }
-DEVICE void store_unread(float* to, int n, const V& x, bool) { store(to, n, x); }
+DEVICE void store_unread(float* to, Count n, const V& x, bool) { store(to, n, x); }
 
 // All threads of a warp get it. Of a block, only the leader does.
 DEVICE double sum_of_team(const Sum& sum) {

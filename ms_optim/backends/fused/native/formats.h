@@ -3,15 +3,15 @@ struct Codes {
   Ints part[PARTS];
   DEVICE operator V() const { EACH_PART(V, CONVERT(part[k], Floats)); }
 };
-DEVICE Codes load(const int8_t* from, int n) {
+DEVICE Codes load(const int8_t* from, Count n) {
   auto raw = load_raw<Chars>(from, n);
   EACH_PART(Codes, integers(raw.part[k]));
 }
-DEVICE Codes load(const uint8_t* from, int n) {
+DEVICE Codes load(const uint8_t* from, Count n) {
   auto raw = load_raw<Bytes>(from, n);
   EACH_PART(Codes, integers(raw.part[k]));
 }
-template <class T> DEVICE void store(T* to, int n, const Codes& x) {
+template <class T> DEVICE void store(T* to, Count n, const Codes& x) {
   Parts<Chars> raw;
   UNROLL for (int k = 0; k < PARTS; k++) raw.part[k] = low_bytes(x.part[k]);
   store_raw(to, n, raw);

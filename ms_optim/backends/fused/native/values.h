@@ -102,22 +102,22 @@ template <> struct Format<int8_t> {
 };
 
 // `n` elements, which is LANES but at a tensor's end; the other lanes read as zero.
-template <class Raw, class T> DEVICE Parts<Raw> load_raw(const T* from, int n) {
+template <class Raw, class T> DEVICE Parts<Raw> load_raw(const T* from, Count n) {
   Parts<Raw> raw = {};
-  if (n == LANES) read_whole(raw, from);
+  if (is_whole(from, n)) read_whole(raw, from);
   else read_some(raw, from, n);
   return raw;
 }
-template <class Raw, class T> DEVICE void store_raw(T* to, int n, const Parts<Raw>& raw) {
-  if (n == LANES) write_whole(to, raw);
+template <class Raw, class T> DEVICE void store_raw(T* to, Count n, const Parts<Raw>& raw) {
+  if (is_whole(to, n)) write_whole(to, raw);
   else write_some(to, raw, n);
 }
 
-template <class T> DEVICE V load(const T* from, int n) {
+template <class T> DEVICE V load(const T* from, Count n) {
   auto raw = load_raw<typename Format<T>::Raw>(from, n);
   EACH_PART(V, Format<T>::widen(raw.part[k]));
 }
-template <class T> DEVICE void store(T* to, int n, const V& x) {
+template <class T> DEVICE void store(T* to, Count n, const V& x) {
   Parts<typename Format<T>::Raw> raw;
   UNROLL for (int k = 0; k < PARTS; k++) raw.part[k] = Format<T>::narrow(x.part[k]);
   store_raw(to, n, raw);

@@ -1,4 +1,6 @@
 // Updates the rows of a grouped batch. kernel.py mirrors the argument.
+#define SPAN(...) t.begin(), t.end()
+
 struct Update {
   Groups groups;
   Table table;
