@@ -4,13 +4,14 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 usage() {
-  echo "usage: ci/test.sh [cpu|gpu] [MindSpore's version] [--sample] [--full] [--slow] [pytest's options]" >&2
+  echo "usage: ci/test.sh [cpu|gpu|ascend] [MindSpore's version] [--sample] [--full] [--slow] [pytest's options]" >&2
   exit 2
 }
-device=cpu version=
+device=CPU version=
 while [ $# -gt 0 ]; do
   case $1 in
-    cpu | gpu) device=$1 ;;
+    cpu | gpu) device=${1^^} ;;
+    ascend) device=Ascend ;;
     [0-9]*.[0-9]*) version=$1 ;;
     -*) break ;;
     *) usage ;;
@@ -47,5 +48,6 @@ options=(-q)
 # The quick tests come last, so that the two workers end together.
 if "$PYTHON" -c 'import xdist' 2>/dev/null; then options+=(-n 2 --dist loadfile --no-loadscope-reorder); fi
 # A GPU's faults are printed below Python, where pytest would swallow them.
-if [ "$device" = gpu ]; then options+=(-o testpaths=tests/st --capture=sys); fi
-MS_OPTIM_TEST_DEVICE=${device^^} "$PYTHON" -m pytest "${options[@]}" "$@"
+if [ "$device" = GPU ]; then options+=(-o testpaths=tests/st --capture=sys); fi
+if [ "$device" = Ascend ]; then options+=(-o testpaths=tests/ascend); fi
+MS_OPTIM_TEST_DEVICE=$device "$PYTHON" -m pytest "${options[@]}" "$@"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mindspore as ms
@@ -44,6 +44,10 @@ class Backend(EagerCell):
     def refuse_graphs(self, reason: str | None) -> None:
         """Make the graphs that hold this backend fail with `reason`, or with None run again."""
         raise NotImplementedError
+
+    def settled_numbers(self) -> Mapping[str, float]:
+        """Return the scalars that the step holds as constants. It first takes in any change."""
+        return {}
 
     def __getattr__(self, name: str) -> Any:
         if name != "landings":  # Only graphs with sparse lookups need them.

@@ -36,9 +36,9 @@ class EagerCell(nn.Cell):
 
 
 class OwnGraph(EagerCell):
-    """Runs a built Cell as a graph even when called from Python: op by op is many times slower.
+    """Runs a built Cell as a graph even when called from Python, and waits for the device.
 
-    Not by `jit`, which would go on using the memory that a Parameter had before `set_data`.
+    Unlike `jit`, it follows a Parameter to the memory that `set_data` gives it.
     """
 
     def __init__(self, body: EagerCell) -> None:

@@ -120,7 +120,7 @@ def measure(
     start, slopes = (workloads.arrays(shapes, seed) for seed in (0, 1))
     with in_mode(mode), empty_cache():
         weights, gradients = parameters_of(start, dtype=dtype), gradients_of(slopes, mode, dtype)
-        _start_mindspores_compiler(mode)
+        start_mindspores_compiler(mode)
         ours, optimizer, first_step, peak = first_steps(name, weights, gradients, mode, **options)
         streams = limit.streams_of(optimizer)
         entrants = {
@@ -200,7 +200,7 @@ def _first_steps(
     return stepping, optimizer, seconds, None if before is None else peak() - before
 
 
-def _start_mindspores_compiler(mode: str) -> None:
+def start_mindspores_compiler(mode: str) -> None:
     """A process's first graph is slow, whichever optimizer is in it."""
     one = [np.ones(1, np.float32)]
     stock = ms.nn.SGD(parameters_of(one, "first"))

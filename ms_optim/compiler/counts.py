@@ -48,6 +48,7 @@ class StockCounters:
                 implied.append(F.where(held > SMALLEST_POWER, count, _LONG_AGO))
         if counters:
             powers = sum(each.beta is not None for each in counters)
+            self._has_powers = powers > 0
             self._left = numbers.scalar(COUNTERS_LEFT, "float64", powers)
             self._was_written = sum(held for held, _ in self._next) != self._left
             self._implied = F.maximum(functools.reduce(F.minimum, implied), 0)
@@ -56,8 +57,10 @@ class StockCounters:
         """Return the count that holds in this step, given the one that a parameter has."""
         if not self._next:
             return held
-        says_no_more = (self._implied >= _LONG_AGO) & (held > 0)
-        return F.where(self._was_written & ~says_no_more, self._implied, held)
+        is_new = self._was_written
+        if self._has_powers:  # One that has decayed says no more than that the count is high.
+            is_new &= (self._implied < _LONG_AGO) | (held <= 0)
+        return F.where(is_new, self._implied, held)
 
     def stores(self, applies: Symbol) -> list[Store]:
         left = [(self._left, sum(new for _, new in self._next))] if self._next else []

@@ -148,6 +148,7 @@ class Scalar:
     first: float | np.ndarray = 0
     is_saved: bool = True
     shape: Shape = ()
+    is_set_by_python: bool = False  # No graph writes it, so a step may hold it as a constant.
 
 
 @dataclass(frozen=True)

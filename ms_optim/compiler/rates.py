@@ -7,6 +7,7 @@ a number where it lies, and a schedule through a factor that it has for that pur
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -86,6 +87,8 @@ class Numbers:
     def _live(self, number: Live) -> Symbol:
         """float64 weights get all digits of the given number, until another is assigned."""
         held = self.scalar(number.name, number.dtype, number.first)
+        if number.is_set_by_python:
+            self.scalars[number.name] = replace(self.scalars[number.name], is_set_by_python=True)
         if not self._is_float64:
             return held
         return F.where(held == float(np.array(number.first, number.dtype)), number.first, held)

@@ -30,6 +30,7 @@ class Live:
     name: str
     first: float
     dtype: str = "float32"
+    is_set_by_python: bool = False  # And never by a graph.
 
 
 @dataclass(frozen=True, eq=False)

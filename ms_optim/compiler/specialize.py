@@ -15,7 +15,7 @@ import numpy as np
 from ms_optim.compiler.program import PRESENT, Kernel, Program, Store, setting
 from ms_optim.language import host, nodes
 from ms_optim.language.functions import F
-from ms_optim.language.nodes import FALSE, TRUE, Level, Node, constant, is_element, node
+from ms_optim.language.nodes import FALSE, TRUE, Level, Node, Slot, constant, is_element, node
 from ms_optim.language.symbols import Symbol, apply
 
 ZERO = constant(0.0)
@@ -33,6 +33,13 @@ def specialized(program: Program, all_present: bool) -> Program:
             known.update(_shared_settings(program, index))
         kernels.append(_kernel(kernel, known))
     return replace(program, kernels=tuple(kernels))
+
+
+def with_scalars(program: Program, values: Mapping[Slot, float]) -> Program:
+    """With numbers in the place of some scalars that settings read."""
+    known = {nodes.load(slot): constant(value) for slot, value in values.items()}
+    rows = ({name: simplified(row[name], known) for name in row} for row in program.settings)
+    return replace(program, settings=tuple(rows), stores=_stores(program.stores, known))
 
 
 def without_update(program: Program) -> Program:

@@ -102,6 +102,7 @@ class Engine:
         self.averaging.before_a_step()
         self.copies.before_a_step()
         self.counts.before_a_step()
+        self.backend.settled_numbers()
         for listener in self.surroundings.listeners:
             listener()
         if self._skips is not None:

@@ -83,17 +83,17 @@ def both(left: Node, right: Node) -> Node:
     return right if left is TRUE or right is FALSE else node("and", left, right)
 
 
-def _implies(truth: Node, other: Node) -> bool:
+def implies(truth: Node, other: Node) -> bool:
     if truth is FALSE or other is TRUE or truth is other:
         return True
-    return truth.op == "and" and any(_implies(arg, other) for arg in truth.args)
+    return truth.op == "and" and any(implies(arg, other) for arg in truth.args)
 
 
 def either(left: Node, right: Node) -> Node:
     """`a or (a and b)` is `a`, so that a kernel does not test for a load that it always needs."""
-    if _implies(right, left):
+    if implies(right, left):
         return left
-    return right if _implies(left, right) else node("or", left, right)
+    return right if implies(left, right) else node("or", left, right)
 
 
 def negation(truth: Node) -> Node:

@@ -234,7 +234,7 @@ def _row(request: Request, group: Group, settings: Settings) -> Row:
     }
     for name, value in row.items():
         if isinstance(value, float) and request.all_live:
-            row[name] = Live(of_group(name, group.number), value, "float64")
+            row[name] = Live(of_group(name, group.number), value, "float64", is_set_by_python=True)
         elif isinstance(value, float) and name in {*group.declaration.stock.live} - group.own:
             row[name] = Live(name, value)
     if request.has_own_rate(group):

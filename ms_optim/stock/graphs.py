@@ -1,7 +1,7 @@
 """Runs the Engine's checks before each run of a graph that holds its step.
 
-A graph fixes which parameters train and, under `jit`, where their memory lies.
-MindSpore notices no change to either. It does look its graph up before each run, so `watch` wraps
+A graph fixes which parameters train, some settings and, under `jit`, where memory lies.
+MindSpore notices no change to those. It does look its graph up before each run, so `watch` wraps
 that lookup, and has a graph compiled again once it is out of date. Other graphs are not affected.
 """
 
@@ -11,7 +11,7 @@ import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import mindspore as ms
@@ -39,11 +39,14 @@ class _CompiledStep:
         if not self._holds_memory:
             return ()
         tables = (each.weights for each in engine.request.tables.values() if not each.has_own_rule)
-        return (*engine.weights, *tables, *engine.scalars.saved.values())
+        settled = engine.backend.settled_numbers()
+        scalars = (each for name, each in engine.scalars.saved.items() if name not in settled)
+        return (*engine.weights, *tables, *scalars)
 
-    def _facts_of(self, engine: Engine) -> tuple[list[bool], list[int]]:
+    def _facts_of(self, engine: Engine) -> tuple[list[bool], list[int], Mapping[str, float]]:
         addresses = map(_mindspore.address_of, self._held(engine))
-        return list(map(_mindspore.requires_grad, engine.weights)), list(addresses)
+        trains = map(_mindspore.requires_grad, engine.weights)
+        return list(trains), list(addresses), engine.backend.settled_numbers()
 
     def is_current(self) -> bool:
         engine = self.engine()

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
-import math
 from collections.abc import Mapping, Sequence
 
 import mindspore as ms
@@ -12,20 +10,19 @@ import numpy as np
 from mindspore import ops
 
 from ms_optim import devices
-from ms_optim._mindspore import address_of, without_gradients
 from ms_optim.backends import memory, transfer
 from ms_optim.backends.base import Backend
 from ms_optim.backends.calls import Temporaries, emit_calls
-from ms_optim.backends.generated import EagerCell, OwnGraph, Source
+from ms_optim.backends.generated import EagerCell, Source
 from ms_optim.backends.gradients import Checked
 from ms_optim.backends.layout import Bucket, Layout, has_room
 from ms_optim.backends.primitive import operations as op
 from ms_optim.backends.primitive.bucket import BucketColumns, PieceElements
-from ms_optim.backends.primitive.matched import MatchedElements, StockCall
-from ms_optim.backends.primitive.matching import find_match
+from ms_optim.backends.primitive.eager import EagerStep
+from ms_optim.backends.primitive.matched import MatchedElements, StockCall, stock_calls
+from ms_optim.backends.primitive.settled import Settled
 from ms_optim.backends.primitive.step import OpsRenderer, StepOps
-from ms_optim.backends.primitive.stock_ops import stock_ops_of
-from ms_optim.compiler.passes import Tick, Timetable, Work, arrange, tick_of
+from ms_optim.compiler.passes import Timetable, Work, arrange
 from ms_optim.compiler.program import Program
 from ms_optim.compiler.specialize import specialized
 
@@ -39,18 +36,6 @@ def _alone_for_a_stock_op(program: Program) -> int:
     if not devices.current().is_host:
         return 0
     return _ALONE_AMONG_MANY if len(program.members) >= _MANY_TENSORS else _ALONE_AMONG_FEW
-
-
-def _stock_calls(program: Program, timetable: Timetable) -> dict[int, StockCall]:
-    """By kernel, where the last pass is one of MindSpore's optimizer ops."""
-    calls = {}
-    for index, (kernel, works) in enumerate(zip(program.kernels, timetable.kernels)):
-        last = max((time for time in works if tick_of(time) is Tick.ELEMENT), default=None)
-        if last is None or kernel.whole_tensors:
-            continue
-        if match := find_match(works[last], stock_ops_of(devices.current())):
-            calls[index] = StockCall(match, last)
-    return calls
 
 
 def _stacks(pieces: Sequence[Bucket], alone_from: int) -> list[list[Bucket]]:
@@ -77,15 +62,15 @@ class _Dense(OpsRenderer):
         scalars: Sequence[ms.Parameter],
         calls: Mapping[int, StockCall] | None,
     ) -> None:
-        """With `calls`, the step is for a gradient of every tensor."""
+        """With `calls`, which are by member, the step is for a gradient of every tensor."""
         source = Source()
         held = {each.slot: source.ref(scalar) for each, scalar in zip(program.scalars, scalars)}
         step, self.layout = StepOps(source, program, held, after="present"), layout
         self.temporaries: Temporaries = {}
-        columns, elements = [], []
+        columns, elements, found = [], [], calls or {}
         for bucket in layout.buckets:
-            call = (calls or {}).get(bucket.kernel)
-            stacks = _stacks(bucket.pieces or [bucket], 0 if call else _ALONE_FOR_SINGLE_OPS)
+            alone_from = 0 if found.keys() & bucket.members else _ALONE_FOR_SINGLE_OPS
+            stacks = _stacks(bucket.pieces or [bucket], alone_from)
             alone = {first.members[0] for first, *rest in stacks if first.is_alone and not rest}
             own = BucketColumns(step, bucket, list(alone), self.temporaries)
             columns.append((bucket.kernel, own))
@@ -93,7 +78,7 @@ class _Dense(OpsRenderer):
                 (
                     bucket.kernel,
                     MatchedElements(own, stack[0], weights, call)
-                    if call and stack[0].is_alone
+                    if stack[0].is_alone and (call := found.get(stack[0].members[0]))
                     else PieceElements(own, stack, weights, all_present=calls is not None),
                 )
                 for stack in stacks
@@ -102,6 +87,13 @@ class _Dense(OpsRenderer):
 
     def call(self, works: Mapping[int, Work]) -> None:
         emit_calls(self.step.source, self.layout, works, self.temporaries, self.step.program)
+
+
+def _planned(program: Program) -> tuple[Program, Timetable, dict[int, StockCall]]:
+    """Plan the step for a gradient of every tensor."""
+    complete = specialized(program, all_present=True)
+    timetable = arrange(complete)
+    return complete, timetable, stock_calls(complete, timetable)
 
 
 class PrimitiveBackend(Backend):
@@ -118,22 +110,22 @@ class PrimitiveBackend(Backend):
         layout: Layout | None = None,
     ) -> None:
         _refuse_missing_kernels(weights)
-        complete = specialized(program, all_present=True)
-        timetable = arrange(complete)
-        calls = _stock_calls(complete, timetable)
+        settled = Settled.of(program, scalars)
+        complete, timetable, calls = _planned(settled.program())
+        matched = {program.members[index].kernel for index in calls}
         alone_from = [
-            _alone_for_a_stock_op(program) if kernel in calls else _ALONE_FOR_SINGLE_OPS
+            _alone_for_a_stock_op(program) if kernel in matched else _ALONE_FOR_SINGLE_OPS
             for kernel in range(len(program.kernels))
         ]
         layout = layout or Layout(program, alone_from)
         super().__init__(program, weights, layout)
-        step = _Dense(complete, layout, weights, scalars, calls).cell(timetable)
         self.__dict__.update(
-            step=step,
+            step=_Dense(complete, layout, weights, scalars, calls).cell(timetable),
             stand_ins=self.checker.weights,
             may_run=memory.buffer(np.ones(1, np.int32)),
             can_refuse=devices.current().has_assert,
-            _parts=(program, scalars),
+            _settled=settled,
+            _scalars=scalars,
             _graphs={},
             _presence=functools.lru_cache(8)(lambda present: op.presence(present, len(present))),
         )
@@ -142,10 +134,18 @@ class PrimitiveBackend(Backend):
     @functools.cached_property
     def masked_step(self) -> EagerCell:
         """Most runs never need it."""
-        program, scalars = self._parts
-        program = specialized(program, all_present=False)
-        renderer = _Dense(program, self.layout, self.checker.weights, scalars, None)
+        program = specialized(self._settled.program(), all_present=False)
+        renderer = _Dense(program, self.layout, self.checker.weights, self._scalars, None)
         return renderer.cell(arrange(program))
+
+    def settled_numbers(self) -> Mapping[str, float]:
+        if (settled := self._settled.updated()) is not self._settled:
+            complete, timetable, calls = _planned(settled.program())
+            renderer = _Dense(complete, self.layout, self.checker.weights, self._scalars, calls)
+            step = renderer.cell(timetable)
+            self.__dict__.pop("masked_step", None)
+            self.__dict__.update(step=step, _graphs={}, _settled=settled)
+        return settled.values
 
     def body(self, gradients: tuple[ms.Tensor, ...], present: tuple[bool, ...]) -> ms.Tensor:
         mask = op.presence(present, len(gradients))
@@ -165,41 +165,11 @@ class PrimitiveBackend(Backend):
 
     def run_eagerly(self, gradients: Checked) -> None:
         present = tuple(gradient is not None for gradient in gradients)
-        filled = tuple(
-            _zeros_like(weight) if gradient is None else _plain(gradient)
-            for weight, gradient in zip(self.stand_ins, _apart_from(self.stand_ins, gradients))
-        )
         name = "step" if all(present) else "masked_step"
         if name not in self._graphs:
-            self._graphs[name] = OwnGraph(getattr(self, name))
-        with without_gradients():
-            self._graphs[name](filled, self._presence(present))
-
-
-def _apart_from(weights: Sequence[ms.Tensor], gradients: Checked) -> Checked:
-    """With copies of those that lie in a weight, which an earlier op of the step may update."""
-    spans = sorted((address_of(each), each.nbytes) for each in weights if each.size)
-
-    def is_in_a_weight(gradient: ms.Tensor) -> bool:
-        address = address_of(gradient)
-        start, size = spans[bisect.bisect(spans, (address, math.inf)) - 1]
-        return 0 < start <= address < start + size
-
-    return [
-        ms.Tensor.from_numpy(each.asnumpy().copy())
-        if each is not None and each.size and is_in_a_weight(each)
-        else each
-        for each in gradients
-    ]
-
-
-def _zeros_like(weight: ms.Parameter) -> ms.Tensor:
-    return ms.Tensor.from_numpy(memory.zeros(weight.shape, memory.DTYPE_NAMES[weight.dtype]))
-
-
-def _plain(gradient: ms.Tensor) -> ms.Tensor:
-    """A graph is compiled anew for each Parameter that it is given."""
-    return ms.Tensor(gradient) if isinstance(gradient, ms.Parameter) else gradient
+            scalars = [each for each in self._scalars if each.name not in self._settled.values]
+            self._graphs[name] = EagerStep(getattr(self, name), self.stand_ins, scalars)
+        self._graphs[name](gradients, self._presence(present))
 
 
 def _refuse_missing_kernels(weights: Sequence[ms.Parameter]) -> None:

@@ -16,8 +16,8 @@ from ms_optim.backends.primitive import operations as op
 from ms_optim.backends.primitive.columns import Columns
 from ms_optim.backends.primitive.elements import Elements
 from ms_optim.backends.primitive.step import StepOps
-from ms_optim.compiler.program import GRADIENT, PRESENT, is_external
-from ms_optim.language.nodes import BLOCK, Node, Slot, constant
+from ms_optim.compiler.program import GRADIENT, PRESENT, Store, is_external
+from ms_optim.language.nodes import BLOCK, Level, Node, Slot, constant
 
 
 class BucketColumns(Columns):
@@ -37,7 +37,11 @@ class BucketColumns(Columns):
         if found.op == "index":
             return self.tensor(self.bucket.members)
         if found.op == "setting":
-            return self.rows_of(self.step.setting_table(found.attr), [m.row for m in self.members])
+            rows = [member.row for member in self.members]
+            values = [self.step.program.settings[row][found.attr] for row in rows]
+            if all(each.level is Level.CONSTANT for each in values):
+                return self.tensor([each.attr for each in values])
+            return self.rows_of(self.step.setting_table(found.attr), rows)
         return self.tensor([getattr(member, found.op) for member in self.members])
 
     def read_slot(self, slot: Slot) -> str:
@@ -45,9 +49,15 @@ class BucketColumns(Columns):
             return self.temporaries[self.bucket.index, slot]
         return self.source.ref(self.bucket.buffers[slot])
 
+    def store(self, store: Store) -> None:
+        is_held = store.slot in self.bucket.buffers
+        if not (
+            is_held and self.counted_in_place(store, self.read_slot(store.slot), (self.count,))
+        ):
+            super().store(store)
+
     def write_slot(self, slot: Slot, value: str) -> None:
         if slot.temporary:
-            self.readers.append(value)
             self.temporaries[self.bucket.index, slot] = value
         else:
             flat = self.source.call(op.reshape, self.cast(value, slot.dtype), (-1,))

@@ -18,6 +18,8 @@ from ms_optim.language.nodes import TRUE, Level, Node, Slot
 class Columns(NumberOps):
     """A subclass says where the slots lie: in a bucket's buffers, or in rows of a table."""
 
+    shape = (-1, 1)
+
     def __init__(self, step: StepOps, count: int, alone: Sequence[int] = ()) -> None:
         """`alone` lists the rows whose tensors are not stacked with others."""
         super().__init__(step.source, step)
@@ -40,7 +42,8 @@ class Columns(NumberOps):
     def full(self, value: str, found: Node) -> str:
         if found.level is Level.TENSOR:
             return value
-        return self.source.call(op.tile, value, (self.count, 1))
+        row = self.source.call(op.reshape, value, (1, 1))
+        return self.source.call(op.tile, row, (self.count, 1))
 
     def rows_of(self, table: str, rows: Sequence[int]) -> str:
         return self.source.call(op.gather, table, self.tensor(rows, "int32", (-1,)), 0)
@@ -52,10 +55,12 @@ class Columns(NumberOps):
         return value if len(rows) == self.count else self.rows_of(value, rows)
 
     def number(self, found: Node, row: int, dtype: str) -> str:
-        """One row of a value, with no axes. One op serves all the tensors that are alone."""
+        """One row of a value, as a single number. One op serves all the tensors that are alone."""
         if (found, dtype) not in self.unstacked:
             flat = self.source.call(op.reshape, self.part(found, list(self.alone), dtype), (-1,))
-            self.unstacked[found, dtype] = self.source.call(op.unstack, flat)
+            self.unstacked[found, dtype] = self.source.call(
+                op.split if found.is_truth else op.unstack, flat
+            )
         return self.source.call(op.item, self.unstacked[found, dtype], self.alone[row])
 
     def load(self, found: Node) -> str:
@@ -69,7 +74,7 @@ class Columns(NumberOps):
         return self.loaded(found.attr, held)
 
     def gathered_sums(self, found: Node) -> str:
-        zero, sums = self.constant(0.0), self.sums[found]
+        zero, sums = self.tensor(0.0), self.sums[found]
         rows = [row for some, _ in sums for row in some]
         order = np.full(self.count, len(rows))  # An empty tensor has had no pass, and gets the 0.
         order[rows] = np.arange(len(rows))

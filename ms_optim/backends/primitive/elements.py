@@ -95,10 +95,10 @@ class Elements(Ops):
         return self.reshaped(rows, self.matrix, self.shape)
 
     def operand(self, found: Node, selects: bool) -> str:
-        """Only arithmetic with a single number broadcasts for free; `for_each_row` says why."""
+        """On CPU, only arithmetic with a single number broadcasts without tables of indices."""
         is_column = found.level is Level.TENSOR and len(self.rows) > 1
         is_costly = (selects or is_column) and self.size >= _FEW_ELEMENTS
-        return self.full(found) if is_costly else self.value(found)
+        return self.full(found) if is_costly and devices.current().is_host else self.value(found)
 
     def chosen(self, when: Node, value: str, otherwise: str) -> str:
         return self.source.call(op.select, self.operand(when, True), value, otherwise)

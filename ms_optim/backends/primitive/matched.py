@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from types import SimpleNamespace
 
@@ -12,18 +13,20 @@ from ms_optim import devices
 from ms_optim.backends import memory
 from ms_optim.backends.layout import Bucket
 from ms_optim.backends.primitive.bucket import BucketColumns, PieceElements
-from ms_optim.backends.primitive.matching import Match
-from ms_optim.compiler.passes import Work
-from ms_optim.compiler.program import Store
+from ms_optim.backends.primitive.matching import Match, find_match
+from ms_optim.backends.primitive.stock_ops import stock_ops_of
+from ms_optim.compiler.passes import Tick, Timetable, Work, tick_of
+from ms_optim.compiler.program import Program, Store, setting
 from ms_optim.compiler.specialize import simplified
-from ms_optim.language.nodes import Shape, constant
+from ms_optim.language.functions import F
+from ms_optim.language.nodes import Level, Node, Shape, constant, is_element, walk
 from ms_optim.language.symbols import Symbol, as_node
 
 _descend = ops.ApplyGradientDescent()  # Scales in place, given the weight for a gradient.
 
 
 class StockCall:
-    """What the calls for all of a kernel's tensors share."""
+    """What the calls for some of a kernel's tensors share."""
 
     def __init__(self, match: Match, time: int) -> None:
         stock, self.match, self.time = match.op, match, time
@@ -33,6 +36,13 @@ class StockCall:
             **match.numbers,
             **{name: simplified(as_node(value), {}) for name, value in derived.items()},
         }
+        if stock.scales_first and self.numbers[stock.scales_first] is not constant(1.0):
+            self.numbers["lost"] = (1 - Symbol(self.numbers[stock.scales_first])).node
+        for name, idle in {"lost": 0, **(stock.idle or {})}.items():
+            if name in self.numbers:
+                chosen = F.where(Symbol(match.when), Symbol(self.numbers[name]), idle)
+                self.numbers[name] = chosen.node
+        self.gradient = F.where(Symbol(match.when), Symbol(match.gradient), 0).node
         made_with = (name for name in stock.fixed if name not in self.inputs)
         self.primitive = stock.make(*(self.numbers[name].attr for name in made_with))
         self._zeros: dict[Shape, ms.Parameter] = {}
@@ -42,6 +52,32 @@ class StockCall:
         if shape not in self._zeros:
             self._zeros[shape] = memory.buffer(memory.zeros(shape, "float32"))
         return self._zeros[shape]
+
+
+def stock_calls(program: Program, timetable: Timetable) -> dict[int, StockCall]:
+    """Return, by member, the calls for the tensors whose last pass is one of MindSpore's ops."""
+    calls: dict[int, StockCall] = {}
+    for number, (kernel, works) in enumerate(zip(program.kernels, timetable.kernels)):
+        last = max((time for time in works if tick_of(time) is Tick.ELEMENT), default=None)
+        if last is None or kernel.whole_tensors:
+            continue
+        candidates = stock_ops_of(devices.current())
+        shared = find_match(works[last], {}, candidates)
+        alike: dict[frozenset[tuple[Node, Node]], list[int]] = defaultdict(list)
+        for index, member in enumerate(program.members):
+            if member.kernel == number:
+                # A group's own constants, such as a decay of 0, may spare it work on the gradient.
+                row = {} if shared and not shared.gradient.args else program.settings[member.row]
+                known = ((setting(k), v) for k, v in row.items() if v.level is Level.CONSTANT)
+                alike[frozenset(known)].append(index)
+        for constants, members in alike.items():
+            if (
+                match := find_match(works[last], dict(constants), candidates)
+                if constants
+                else shared
+            ):
+                calls.update(dict.fromkeys(members, StockCall(match, last)))
+    return calls
 
 
 class MatchedElements(PieceElements):
@@ -62,7 +98,7 @@ class MatchedElements(PieceElements):
         self.is_matched = time == self.call.time
 
     def in_turn(self, value: str) -> str:
-        has_temporaries = not self.is_matched or self.call.match.gradient.args
+        has_temporaries = not self.is_matched or self.call.gradient.args
         return super().in_turn(value) if has_temporaries else value
 
     def store(self, store: Store) -> None:
@@ -73,15 +109,17 @@ class MatchedElements(PieceElements):
         if not self.is_matched:
             return super().end(time, work)
         source, call, stock = self.source, self.call, self.call.match.op
-        given = {"p": source.ref(self.weights[0]), "g": self.value(call.match.gradient)}
+        for found in walk([call.gradient], is_element):  # The timetable may lack some.
+            if is_element(found) and found not in self.values:
+                self.values[found] = self.apply(found)
+        given = {"p": source.ref(self.weights[0]), "g": self.values[call.gradient]}
         for name, slot in zip(stock.states, call.match.states):
             given[name] = source.ref(self.holders(slot)[0])
         given.update({name: source.ref(call.numbers[name].attr) for name in stock.fixed})
         if "zeros" in call.inputs:
             given["zeros"] = source.ref(call.zeros(self.shape))
-        if stock.scales_first and call.numbers[stock.scales_first] is not constant(1.0):
-            lost = self.value((1 - Symbol(call.numbers[stock.scales_first])).node)
-            source.effect(_descend, given["p"], lost, given["p"])
+        if "lost" in call.numbers:
+            source.effect(_descend, given["p"], self.value(call.numbers["lost"]), given["p"])
         inputs = [given.get(name) or self.value(call.numbers[name]) for name in call.inputs]
         if devices.current().is_host:
             self.step.latest = [source.effect(call.primitive, *inputs)]

@@ -21,7 +21,7 @@ from ms_optim.compiler.passes import Work
 from ms_optim.compiler.program import GRADIENT, Store, is_external
 from ms_optim.compiler.specialize import ZERO, simplified
 from ms_optim.language import host
-from ms_optim.language.nodes import Level, Node, Slot, is_element, load, walk
+from ms_optim.language.nodes import TRUE, Level, Node, Slot, implies, is_element, load, walk
 from ms_optim.language.symbols import Symbol, as_node, read
 
 WEIGHT = weight_slot("float32")
@@ -38,25 +38,38 @@ class Match:
     gradient: Node  # What the op is to take for one, such as the gradient with decay in it.
     states: tuple[Slot, ...]  # In the op's order.
     numbers: Mapping[str, Node]
+    when: Node  # Otherwise the pass changes nothing.
 
 
-def find_match(work: Work, ops: Sequence[StockOp]) -> Match | None:
-    stores = {store.slot: store for store in work.stores}
-    is_plain = all(
-        slot.dtype == "float32" and not (slot.per_block or slot.temporary) for slot in stores
-    )
-    if work.sums or not is_plain or WEIGHT not in stores:
+def find_match(work: Work, known: Mapping[Node, Node], ops: Sequence[StockOp]) -> Match | None:
+    """Return the op that does a pass, for the tensors whose settings have the `known` values.
+
+    It is one that takes the gradient as it comes, if there is such a one.
+    """
+    slots = [store.slot for store in work.stores]
+    is_plain = all(s.dtype == "float32" and not (s.per_block or s.temporary) for s in slots)
+    if work.sums or not is_plain or WEIGHT not in slots:
         return None
+    when = work.stores[slots.index(WEIGHT)].when
+    if when.level > Level.STEP or not all(implies(each.when, when) for each in work.stores):
+        return None
+    given = {**known, when: TRUE}
+    stores = {
+        each.slot: Store(each.slot, simplified(each.value, known), simplified(each.when, given))
+        for each in work.stores
+    }
     states = [slot for slot in stores if slot != WEIGHT]
-    gradients = [found for found in work.values if _may_be_gradient(found)]
-    for op in (op for op in ops if len(op.states) == len(states)):
-        for zeros, gradient, order in itertools.product(
-            _subsets(op.may_be_zero), gradients, itertools.permutations(states)
+    gradients = filter(_may_be_gradient, Work(stores=list(stores.values())).element_nodes())
+    for gradient, op in itertools.product(gradients, ops):
+        if len(op.states) != len(states) or (when is not TRUE and op.idle is None):
+            continue
+        for zeros, order in itertools.product(
+            _subsets(op.may_be_zero), itertools.permutations(states)
         ):
             found = _outline([stores[slot] for slot in (WEIGHT, *order)], gradient)
             numbers = _solved(op, zeros, found)
-            if numbers is not None and _can_take(op, numbers):
-                return Match(op, gradient, order, numbers)
+            if numbers is not None and _can_take(op, numbers, when):
+                return Match(op, gradient, order, numbers, when)
     return None
 
 
@@ -171,7 +184,9 @@ def _are_equal(left: Node, right: Node) -> bool:
     )
 
 
-def _can_take(op: StockOp, numbers: Mapping[str, Node]) -> bool:
+def _can_take(op: StockOp, numbers: Mapping[str, Node], when: Node) -> bool:
+    if when is not TRUE and any(numbers[name] is not ZERO for name in op.fixed):
+        return False  # Such a number would act in a step that is skipped.
     if any(numbers[name].level is not Level.CONSTANT for name in (*op.fixed, *op.complemented)):
         return False
     return all(

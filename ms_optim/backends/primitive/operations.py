@@ -12,21 +12,22 @@ from ms_optim.backends.gradients import WhileCompiling
 from ms_optim.language.nodes import Shape
 
 cast, reshape, select, gather = ops.Cast(), ops.Reshape(), ops.Select(), ops.Gather()
-_map, _partial, _stack, unstack = ops.Map(), ops.Partial(), ops.Stack(), ops.Unstack()
+_map, _partial, stack, unstack = ops.Map(), ops.Partial(), ops.Stack(), ops.Unstack()
 assign, depend, stack_rows, join_columns = ops.Assign(), ops.Depend(), ops.Concat(0), ops.Concat(1)
 sum_along, square, tile = ops.ReduceSum(keep_dims=True), ops.Square(), ops.Tile()
+assign_add, sum_of_all, clamp = ops.AssignAdd(), ops.ReduceSum(), ops.clamp
 item = ops.Primitive("TupleGetItem")  # It compiles faster than `items[index]`.
-_or, _unequal, _product = ops.LogicalOr(), ops.NotEqual(), ops.BatchMatMul()
+_or, unequal, _product = ops.LogicalOr(), ops.NotEqual(), ops.BatchMatMul()
 _scatter = ops.ScatterNdUpdate()
 
 
 # MindSpore's Maximum and Minimum keep or drop a NaN depending on its side and the tensor's size.
 def maximum(x: Tensor, y: Tensor) -> Tensor:
-    return select(_or(x > y, _unequal(x, x)), x, y)
+    return select(_or(x > y, unequal(x, x)), x, y)
 
 
 def minimum(x: Tensor, y: Tensor) -> Tensor:
-    return select(_or(x < y, _unequal(x, x)), x, y)
+    return select(_or(x < y, unequal(x, x)), x, y)
 
 
 ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
@@ -54,6 +55,12 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "or": _or,
     "not": ops.LogicalNot(),
 }
+OF_INTEGERS = {**ELEMENTWISE, "max": ops.Maximum(), "min": ops.Minimum()}
+
+
+def split(flat: Tensor) -> tuple[Tensor, ...]:
+    """Give each element as a vector of one. Ascend has no Unstack of bools."""
+    return ops.split(flat, 1)
 
 
 def row_products(x: Tensor, y: Tensor) -> Tensor:
@@ -99,8 +106,8 @@ def _cast_to(dtype: ms.dtype, x: Tensor) -> Tensor:
 
 def stacked(tensors: tuple[Tensor, ...], dtype: ms.dtype) -> Tensor:
     if _can_be_stacked(tensors):
-        return cast(_stack(tensors), dtype)
-    return _stack(_map(_partial(_cast_to, dtype), tensors))
+        return cast(stack(tensors), dtype)
+    return stack(_map(_partial(_cast_to, dtype), tensors))
 
 
 def write(target: Tensor, value: Tensor) -> Tensor:

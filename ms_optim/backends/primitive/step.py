@@ -8,21 +8,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import mindspore as ms
 import numpy as np
 
+from ms_optim import devices
 from ms_optim.backends import memory
 from ms_optim.backends.generated import EagerCell, Source, sequence
 from ms_optim.backends.primitive import operations as op
+from ms_optim.backends.primitive.powers import COUNTING, is_whole, table_of
 from ms_optim.backends.walk import Part, Renderer, render
-from ms_optim.compiler.passes import Tick, Timetable, Work, tick_of
+from ms_optim.compiler.passes import Tick, Timetable, tick_of
 from ms_optim.compiler.program import Program, Store
-from ms_optim.language.nodes import TRUE, Level, Node, Slot, load, walk
-
-_COUNTING = ("add", "sub", "max", "min", "where")
+from ms_optim.language.nodes import TRUE, Level, Node, Slot, constant, load, walk
+from ms_optim.language.symbols import read
 
 Write = tuple[Callable[..., object], tuple[str, ...], str]  # A function, its targets and the value.
 
 
 class Ops(Part[str]):
-    """Writes wait for the end of a piece of work."""
+    """Writes wait until all that reads their targets' old values is done."""
 
     def __init__(self, source: Source, step: Ops | None = None) -> None:
         super().__init__(step)
@@ -42,7 +43,7 @@ class Ops(Part[str]):
         return self.tensors[key]
 
     def constant(self, number: float | bool) -> str:
-        return self.tensor(number, "bool" if isinstance(number, bool) else "float64")
+        return self.tensor(number, "bool" if isinstance(number, bool) else "float64", ())
 
     def dtype(self, name: str) -> str:
         return self.source.ref(memory.DTYPES[memory.held_as(name)])
@@ -70,16 +71,18 @@ class Ops(Part[str]):
         self.readers, self.writes = [], []
         return done
 
-    def end(self, time: int, work: Work) -> None:
-        self.finish_writes()
-
 
 class NumberOps(Ops):
-    """Step-wide or per-tensor values: columns of float64, with one row or one for each tensor."""
+    """Step-wide values with no axes, or columns with a row for each tensor, all float64.
+
+    A load is no copy, so the writes to these numbers come last in the step.
+    """
+
+    shape: tuple[int, ...]
 
     def __init__(self, source: Source, step: Ops | None = None) -> None:
         super().__init__(source, step)
-        self.held: dict[Node, str] = {}  # What was loaded, with counters perhaps as integers.
+        self.integers: dict[Node, str] = {}  # A counter in float32 would stop at 2 ** 24.
 
     def value(self, found: Node) -> str:
         """It may be one that the timetable lacks, made of those that it has."""
@@ -90,58 +93,65 @@ class NumberOps(Ops):
         return super().value(found)
 
     def apply(self, found: Node) -> str:
+        if not devices.current().is_host and (table := table_of(found)):
+            index = self.source.call(op.clamp, self.integer(table.count), 0, len(table.values) - 1)
+            return self.source.call(op.gather, self.tensor(table.values, shape=(-1,)), index, 0)
+        if found.op == "not" and found.args[0].op == "eq":
+            return self.source.call(op.unequal, *map(self.value, found.args[0].args))
         return self.compute(found, list(map(self.value, found.args)), "float64")
 
     def loaded(self, slot: Slot, held: str) -> str:
-        """A column that later stores do not change."""
-        dtype = "int32" if self.counts_in_integers(slot) else "float64"
-        copy = self.source.call(op.reshape, self.cast(held, dtype), (-1, 1))
-        if memory.held_as(slot.dtype) == memory.held_as(dtype):  # Or the cast has copied it.
-            copy = self.copy(copy)
-        self.readers.append(copy)
-        self.held[load(slot)] = copy
-        return self.cast(copy, "float64") if dtype == "int32" else copy
-
-    def counts_in_integers(self, slot: Slot) -> bool:
-        """Without float64, a counter that went through a float would stop at 2 ** 24."""
-        return slot.dtype == "int32" and memory.held_as("float64") != "float64"
+        if slot.dtype == "int32":
+            self.integers[load(slot)] = self.source.call(op.reshape, held, self.shape)
+        return self.source.call(op.reshape, self.cast(held, "float64"), self.shape)
 
     def integer(self, found: Node) -> str:
-        if found.op == "load" and self.counts_in_integers(found.attr):
-            holder = self._step if found.level is Level.STEP else self
-            assert isinstance(holder, NumberOps)
-            return holder.held[found]
-        if found.op not in _COUNTING or not _is_whole(found):
-            return self.cast(self.value(found), "int32")
-        args = [self.value(arg) if arg.is_truth else self.integer(arg) for arg in found.args]
-        return self.compute(found, args, "int32")
+        if found.level is Level.STEP and self._step is not self:
+            assert isinstance(self._step, NumberOps)
+            return self._step.integer(found)
+        if found.level is Level.CONSTANT:
+            return self.tensor(found.attr, "int32", ())
+        if found not in self.integers:
+            if found.op in COUNTING and is_whole(found):
+                args = (
+                    self.value(each) if each.is_truth else self.integer(each) for each in found.args
+                )
+                self.integers[found] = self.source.call(op.OF_INTEGERS[found.op], *args)
+            else:
+                self.integers[found] = self.cast(self.value(found), "int32")
+        return self.integers[found]
 
     def stored(self, store: Store, held: str) -> str:
         """What the slot holds afterwards. `held` is what it holds now."""
-        dtype = "int32" if self.counts_in_integers(store.slot) else "float64"
-        value = self.integer(store.value) if dtype == "int32" else self.value(store.value)
+        is_count = store.slot.dtype == "int32"
+        value = self.integer(store.value) if is_count else self.value(store.value)
         if store.when is TRUE:
-            return value
-        old = self.source.call(op.reshape, self.cast(held, dtype), (-1, 1))
+            return self.copy(value) if store.value.op == "load" else value
+        old = self.cast(held, "int32" if is_count else "float64")
+        old = self.source.call(op.reshape, old, self.shape)
         return self.source.call(op.select, self.value(store.when), value, old)
 
     def store_at(self, store: Store, index: Node, vector: str, value: str) -> None:
-        indices = self.cast(self.value(index), "int32")
+        indices = self.source.call(op.reshape, self.integer(index), (-1, 1))
         if store.when is not TRUE:
             old = self.cast(self.source.call(op.gather, vector, indices, 0), "float64")
             value = self.source.call(op.select, self.value(store.when), value, old)
         self.writes.append((op.write_at, (vector, indices), value))
 
-
-def _is_whole(found: Node) -> bool:
-    if found.op == "const":
-        return float(found.attr).is_integer()
-    if found.op == "load":
-        return found.attr.dtype == "int32"
-    return found.op in _COUNTING and all(arg.is_truth or _is_whole(arg) for arg in found.args)
+    def counted_in_place(self, store: Store, target: str, shape: tuple[int, ...]) -> bool:
+        """Advance a counter with one op, if that is all that the store does."""
+        is_count = store.slot.dtype == "int32" and store.when is TRUE
+        if is_count and store.value is (read(store.slot) + 1).node:
+            self.writes.append(
+                (op.assign_add, (target,), self.tensor(np.ones(shape), "int32", shape))
+            )
+            return True
+        return False
 
 
 class StepOps(NumberOps):
+    shape = ()
+
     def __init__(
         self, source: Source, program: Program, scalars: Mapping[Slot, str], after: str = ""
     ) -> None:
@@ -163,11 +173,11 @@ class StepOps(NumberOps):
             )
         if found.op == "power_sum":
             slot, power = found.attr
-            column = self.loaded(slot, self.scalars[slot])
-            powers = column if power == 1 else self.source.call(op.square, column)
-            return self.source.call(op.sum_along, powers, 0)
-        terms = sequence(self.terms[found] or [self.constant(0.0)])
-        return self.source.call(op.sum_along, self.source.call(op.stack_rows, terms), 0)
+            vector = self.cast(self.scalars[slot], "float64")
+            powers = vector if power == 1 else self.source.call(op.square, vector)
+            return self.source.call(op.sum_of_all, powers)
+        terms = sequence(self.terms[found] or [self.tensor(0.0)])
+        return self.source.call(op.sum_of_all, self.source.call(op.stack_rows, terms))
 
     def apply(self, found: Node) -> str:
         if found.op not in ("lookup", "element"):
@@ -182,25 +192,25 @@ class StepOps(NumberOps):
         target = self.scalars[store.slot]
         if store.index is not None:
             return self.store_at(store, store.index, target, self.value(store.value))
-        self.writes.append((op.write, (target,), self.stored(store, target)))
+        [shape] = (each.shape for each in self.program.scalars if each.slot == store.slot)
+        if not self.counted_in_place(store, target, shape):
+            self.writes.append((op.write, (target,), self.stored(store, target)))
 
     def number(self, found: Node, dtype: str) -> str:
         """A constant or a step-wide value with no axes, as elements of that dtype need it."""
         if found.level is Level.CONSTANT:
             return self.tensor(found.attr, "bool" if found.is_truth else dtype, ())
         if (found, dtype) not in self.numbers:
-            value = self.value(found) if found.is_truth else self.cast(self.value(found), dtype)
-            self.numbers[found, dtype] = self.source.call(op.reshape, value, ())
+            value = self.value(found)
+            self.numbers[found, dtype] = value if found.is_truth else self.cast(value, dtype)
         return self.numbers[found, dtype]
 
     def setting_table(self, name: str) -> str:
         """A row for each row of settings."""
         if name not in self.setting_tables:
-            rows = [
-                self.value(row[name]) if name in row else self.constant(0.0)
-                for row in self.program.settings
-            ]
-            self.setting_tables[name] = self.source.call(op.stack_rows, sequence(rows))
+            rows = [self.value(row.get(name, constant(0.0))) for row in self.program.settings]
+            column = self.source.call(op.stack, sequence(rows))
+            self.setting_tables[name] = self.source.call(op.reshape, column, (-1, 1))
         return self.setting_tables[name]
 
 
@@ -215,14 +225,12 @@ def cell_of(
     for found in walk(roots):
         if found.level is Level.STEP:
             step.values[found] = step.apply(found) if found.args else step.load(found)
-    results = {
-        root: source.call(op.reshape, step.cast(step.value(root), "float32"), ())
-        for root in dict.fromkeys(roots)
-    }
+    results = {root: step.cast(step.value(root), "float32") for root in roots}
+    results.update({root: step.copy(results[root]) for root in roots if root.op == "load"})
     return source.build(sequence([results[root] for root in roots]))
 
 
-Parts = Sequence[tuple[int, Part[str]]]  # Each after its kernel's number.
+Parts = Sequence[tuple[int, Ops]]  # Each after its kernel's number.
 
 
 class OpsRenderer(Renderer[str]):
@@ -237,6 +245,11 @@ class OpsRenderer(Renderer[str]):
     def cell(self, timetable: Timetable) -> EagerCell:
         self.step.passes = sum(tick_of(time) is Tick.ELEMENT for time in timetable.times)
         render(timetable, self)
-        for function, inputs in self.step.last_calls:
-            self.step.source.effect(function, *inputs)
-        return self.step.source.build(self.step.tensor(1.0, "float32"))
+        step = self.step
+        for function, inputs in step.last_calls:
+            step.source.effect(function, *inputs)
+        step.readers += [step.after] if step.after else []
+        for _, columns in self.columns:
+            step.writes += columns.writes
+        step.finish_writes()
+        return step.source.build(step.tensor(1.0, "float32"))

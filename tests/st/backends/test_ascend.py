@@ -11,6 +11,7 @@ from mindspore.train.mind_ir_pb2 import ModelProto, TensorProto
 
 import ms_optim
 from ms_optim import devices
+from ms_optim.backends import transfer
 from tests import support
 from tests.table import ROWS
 
@@ -43,6 +44,7 @@ DOCUMENTED_AS = {
     **dict.fromkeys(("LessScalar", "GreaterScalar", "GreaterEqualScalar"), ops.less),
     **{"Muls": ops.mul, "Divs": ops.div, "AddScalar": ops.add, "SubScalar": ops.sub},
     **{"SumExt": ops.sum, "MeanExt": ops.mean, "InplaceCopy": ms.Tensor.copy_},
+    "ClampScalar": ops.clamp,
 }
 NAMES_OF_DTYPES = {"FLOAT": "float32", "DOUBLE": "float64"}
 
@@ -50,6 +52,8 @@ NAMES_OF_DTYPES = {"FLOAT": "float32", "DOUBLE": "float64"}
 @pytest.fixture(autouse=True)
 def as_on_ascend(monkeypatch):
     monkeypatch.setattr(devices, "current", lambda: devices.ASCEND)
+    for module in (transfer, support):
+        monkeypatch.setattr(module, "on_device", lambda tensor: tensor)
 
 
 def ops_in_a_step(optimizer, folder):
@@ -114,7 +118,24 @@ def test_each_op_and_dtype_is_documented_for_ascend(row, options, tmp_path):
     dtype, settings = OPTIONS[options]
     optimizer = row.build(support.parameters(SHAPES, dtype), **settings, backend="primitive")
     found = ops_in_a_step(optimizer, tmp_path)
-    assert {"Mul", "Assign"} <= found.keys() and not sorted(complaints(found))
+    assert {"Assign", "AssignAdd"} & found.keys() and not sorted(complaints(found))
+
+
+@pytest.mark.some(3)
+@pytest.mark.parametrize("first", [0, 2**24])
+@pytest.mark.parametrize("name", ["AdamW", "Adam", "AdamWeightDecay", "AdaMax", "Lamb", "ASGD"])
+def test_the_ops_that_ascend_is_given_compute_the_step(name, first, monkeypatch):
+    def trained(backend):
+        rates = ms_optim.schedules.piecewise([1, 2], [0.01, 0, 0.1])
+        settings = {"learning_rate": rates, "weight_decay": 0.1, "backend": backend}
+        optimizer = ms_optim.create(name, support.parameters(SHAPES), **settings)
+        for count in optimizer.update_counts[1:]:
+            count.set_data(ms.Tensor(first + 5, ms.int32))
+        return support.run(optimizer, 4)
+
+    ours = trained("primitive")
+    monkeypatch.undo()
+    support.assert_close(ours, trained("fused"), 2e-5)
 
 
 def test_the_check_finds_what_ascend_lacks():
