@@ -27,6 +27,7 @@ from ms_optim.optimizers.soap import SOAP
 from ms_optim.replacing.names import install, uninstall
 from ms_optim.settings.loss_scale import DynamicLossScale
 from ms_optim.training.batch_norm import update_bn
+from ms_optim.training.monitor import Monitor
 from ms_optim.training.shards import load_shards, save_shards
 from ms_optim.training.train_step import TrainStep
 
@@ -57,6 +58,7 @@ __all__ = [
     "LazyAdam",
     "Lion",
     "Momentum",
+    "Monitor",
     "Muon",
     "NAdam",
     "Optimizer",

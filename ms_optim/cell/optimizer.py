@@ -319,6 +319,23 @@ class Optimizer(hooks.StockOptimizer):
         after = checks.integer(at_least=0)("after", after)
         return [each for each in self._engine.attempts() if each.step > after]
 
+    def _keep_statistics(self) -> None:
+        """Switch them on for a `Monitor`, where a rebuild breaks nothing."""
+        engine, request = self._engine, self._engine.request
+        if request.options["statistics"]:
+            return
+        obstacles = {
+            "its step has been compiled": graphs.holds(engine),
+            "it has a sparse embedding": bool(engine.tables),
+            "it is sharded": engine.ranks.count > 1,
+        }
+        for obstacle in filter(obstacles.get, obstacles):
+            raise ValueError(
+                f"statistics cannot be switched on now, since {obstacle}; "
+                "build the optimizer with statistics=True"
+            )
+        self._rebuild(replace(request, options={**request.options, "statistics": True}))
+
     def culprits(self) -> list[str]:
         """Name the parameters whose gradients were at fault in the last attempt at an update.
 

@@ -12,6 +12,7 @@ import ms_optim
 # Each is a module here, with `add_arguments(parser)` and `run(arguments) -> exit status`.
 _COMMANDS = {
     "run": "run a training script, unedited, with these optimizers in place of MindSpore's",
+    "report": "turn a Monitor's log into one page of findings and charts",
     "schedule": "show the optimizer and the rates that an Object Detection config describes",
     "kge": "train, evaluate and query knowledge-graph embeddings",
     "bench": "time an optimizer step on this machine, beside torch's and MindSpore's",

@@ -8,7 +8,9 @@ import logging
 import os
 import runpy
 import sys
+from pathlib import Path
 
+from ms_optim.cli.monitoring import monitor_all
 from ms_optim.replacing import names
 from ms_optim.replacing.classes import LOGGED, LOGGER
 
@@ -16,6 +18,12 @@ from ms_optim.replacing.classes import LOGGED, LOGGER
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "example: ms-optim run train.py --epochs 10"
     parser.add_argument("-m", action="store_true", help="run a module, as python -m does")
+    parser.add_argument(
+        "--monitor",
+        type=Path,
+        metavar="FOLDER",
+        help="log each step's statistics there, for TensorBoard and `ms-optim report`",
+    )
     parser.add_argument("script", nargs=argparse.PARSER, help="the script, and then its arguments")
 
 
@@ -26,6 +34,11 @@ def run(arguments: argparse.Namespace) -> int:
     LOGGER.addHandler(logging.StreamHandler())
     LOGGER.setLevel(logging.INFO)
     LOGGER.propagate = False  # Or a script that logs would show each line twice.
+    if arguments.monitor is not None:
+        try:
+            monitor_all(arguments.monitor)
+        except (OSError, ValueError) as error:
+            sys.exit(f"ms-optim: error: --monitor: {error}")
     names.install()
     atexit.register(_say_if_idle, os.getpid())
     sys.argv = arguments.script

@@ -195,6 +195,11 @@ class Weight:
         return precision_of(self.dtype)
 
     @property
+    def rounded_to(self) -> str:
+        """The dtype that can lose a small update. Stochastic rounding keeps it, on average."""
+        return "float16" if self.dtype == "float16" and self.master is None else self.precision
+
+    @property
     def master(self) -> Plain | Split | None:
         if self.master_bits is None:
             return None
@@ -214,8 +219,7 @@ class Weight:
         if isinstance(self.master, Split):
             byte, weight = (Symbol(as_number(each)) for each in writes)
             return self.master._joined(weight, byte)
-        is_rounded = self.master is None and self.dtype == "float16"
-        return formats.rounded(value, self.dtype) if is_rounded else writes[0]
+        return formats.rounded(value, self.dtype) if self.rounded_to == "float16" else writes[0]
 
     def encode(self, value: Value, seed: Symbol | None) -> Writes:
         own = weight_slot(self.dtype)

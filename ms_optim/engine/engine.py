@@ -103,7 +103,7 @@ class Engine:
         self.copies.before_a_step()
         self.counts.before_a_step()
         self.backend.settled_numbers()
-        for listener in self.surroundings.listeners:
+        for listener in tuple(self.surroundings.listeners):
             listener()
         if self._skips is not None:
             self._skips.before_a_step()

@@ -7,13 +7,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+import mindspore as ms
 import numpy as np
+from mindspore import ops
 
+from ms_optim import devices
+from ms_optim._mindspore import without_gradients
 from ms_optim.backends import transfer
 from ms_optim.compiler.rows import of_table
 from ms_optim.compiler.statistics import (
     ATTEMPTS,
     DEPTH,
+    OPEN_ATTEMPT,
     ROW_FIELDS,
     ROW_SUMS,
     STEP_FIELDS,
@@ -53,16 +58,20 @@ class Statistics(NamedTuple):
 class Attempt:
     """One attempt at an update, as `opt.statistics_history()` lists them.
 
-    Attributes:
+    Args:
         step: Its number, from 1. It counts skipped updates too, and goes on after a resume.
         global_step: `opt.global_step` afterwards.
         outcome: `"applied"`, or why it was skipped: `"nonfinite"` or `"spike"`. With a sparse
             embedding on a GPU, `"refused"` stands for a step that raises an error.
         gradient_norm: The global norm, before any clipping.
+        weight_norm: Of all parameters together.
+        update_norm: Likewise.
         loss_scale: What the gradients were divided by.
         clip_factor: What `clip_norm` or `zclip` multiplied them by.
         spike_limit: The norm above which it would have been dropped, or inf.
-        learning_rates: By the name of the group.
+        learning_rates: By the group's number and name.
+        names: Of the parameters.
+        table: An array with a row for each name: the fields of `Statistics`, and then its rate.
 
     Examples:
         >>> w = ms.Parameter([3.0, 4.0], "w")
@@ -76,18 +85,28 @@ class Attempt:
     global_step: int
     outcome: str
     gradient_norm: float
+    weight_norm: float
+    update_norm: float
     loss_scale: float
     clip_factor: float
     spike_limit: float
     learning_rates: Mapping[str, float]
-    _names: Sequence[str] = field(repr=False)
-    _table: np.ndarray = field(repr=False)  # A row for each name, with the fields of `Statistics`.
+    names: Sequence[str] = field(repr=False)
+    table: np.ndarray = field(repr=False)
+
+    @property
+    def largest_gradient(self) -> tuple[str, float] | None:
+        """The name of the largest gradient and its share of the squared norm, if there is one."""
+        if not 0 < self.gradient_norm < np.inf:
+            return None
+        row = int(self.table[:, 0].argmax())
+        return self.names[row], float(self.table[row, 0] / self.gradient_norm) ** 2
 
     @cached_property
     def statistics(self) -> dict[str, Statistics]:
         """Each parameter's, by its name."""
-        rows = zip(self._names, self._table.tolist())
-        return {name: Statistics(*row[:-1], round(row[-1])) for name, row in rows}  # type: ignore[call-arg]
+        rows = zip(self.names, self.table.tolist())
+        return {name: Statistics(g, w, u, round(count)) for name, (g, w, u, count, _) in rows}
 
 
 class History:
@@ -101,6 +120,14 @@ class History:
     def count(self) -> int:
         """How many attempts there have been, including those that the ring has lost."""
         return int(transfer.read(self._scalars[ATTEMPTS]).item())
+
+    def attempt_of_last_call(self) -> int | ms.Tensor:
+        """Return its number, from 1. From a device it comes as a Tensor, so that nothing waits."""
+        held = self._scalars[OPEN_ATTEMPT]
+        if devices.current().is_host:
+            return int(held.asnumpy())
+        with without_gradients():
+            return ops.abs(held)
 
     @property
     def positions(self) -> list[int]:
@@ -121,23 +148,29 @@ class History:
                 sums[name][-1, column] = value
         norms = [np.sqrt(sums[f"{name}_squares"]) for name in ("gradient", "weight", "update")]
         column_of = {position: column for column, position in enumerate(self._positions)}
-        tables = np.stack([*norms, sums["nonfinite"]], -1)[:, [column_of[at] for at in positions]]
-        groups = {engine.request.group_of_each[at].label: column_of[at] for at in sorted(positions)}
+        columns = [column_of[at] for at in positions]
+        tables = np.stack([*norms, sums["nonfinite"], sums["learning_rate"]], -1)[:, columns]
+        gradient, weight, update = (np.linalg.norm(each, axis=1).tolist() for each in norms)
+        of_each = engine.request.group_of_each
+        by_group = sorted(positions, key=lambda at: of_each[at].number)
+        groups = {of_each[at].label: column_of[at] for at in by_group}
         names = engine.names_of(positions)
         return [
             Attempt(
                 step=int(of_step["step"][row]),
                 global_step=int(of_step["global_step"][row]),
                 outcome=Outcome(of_step["outcome"][row]).name.lower(),
-                gradient_norm=float(np.sqrt(sums["gradient_squares"][row].sum())),
+                gradient_norm=gradient[row],
+                weight_norm=weight[row],
+                update_norm=update[row],
                 loss_scale=of_step["loss_scale"][row],
                 clip_factor=of_step["clip_factor"][row],
                 spike_limit=of_step["spike_limit"][row],
                 learning_rates=dict(
                     zip(groups, sums["learning_rate"][row, list(groups.values())].tolist())
                 ),
-                _names=names,
-                _table=tables[row],
+                names=names,
+                table=tables[row],
             )
             for row in range(count - first)
         ]

@@ -143,6 +143,7 @@ def _as_built(optimizer: Optimizer) -> tuple[list[object], Settings]:
     groups = [
         {
             "params": group.parameters,
+            "name": group.name,
             "rule": group.rule_class,
             **{name: group.settings[name] for name in group.own},
         }

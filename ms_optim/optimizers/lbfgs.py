@@ -63,8 +63,8 @@ class LBFGS(nn.Optimizer):
         >>> first_loss = opt.step(lambda: (((w - 3) ** 2).sum(), [2 * (w - 3)]))
         >>> print(first_loss, w.asnumpy().round(2))
         29.0 [3. 3.]
-        >>> print(opt.explain())
-        LBFGS after 1 steps; the last took 2 iterations and 3 evaluations, and met tolerance_grad
+        >>> print(opt.iterations, opt.stop_reason.startswith("tolerance"))
+        2 True
     """
 
     iterations, evaluations = 0, 0

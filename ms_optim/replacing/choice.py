@@ -19,7 +19,7 @@ from ms_optim.backends.fused.launcher import launcher
 from ms_optim.backends.gradients import slicing_mode
 from ms_optim.optimizers.drop_in import StandsIn
 from ms_optim.protocols import table_behind
-from ms_optim.settings.options import MODIFIERS, OPTIONS, requested_backend
+from ms_optim.settings.options import MODIFIERS, OPTIONS, PRESET, requested_backend
 from ms_optim.stock.attributes import stock_arguments
 
 _STOCK_GROUP_KEYS = {"params", "order_params", "lr", "weight_decay", "grad_centralization"}
@@ -54,7 +54,7 @@ def asks_for_ours(ours: type, stock: type, args: tuple, kwargs: Mapping[str, obj
     """Tell whether a constructor's arguments hold one of our keywords, group keys or objects."""
     theirs = set(stock_arguments(stock))
     own = {*inspect.signature(ours.__init__).parameters, *OPTIONS, *MODIFIERS}  # type: ignore[misc]
-    if kwargs.keys() & (own - theirs):
+    if PRESET or kwargs.keys() & (own - theirs):
         return True
     # torch's groups may set any argument, and those of `mindspore.nn` only a few.
     group_keys = {"params", *theirs} if "lr" in theirs else _STOCK_GROUP_KEYS

@@ -81,6 +81,7 @@ def _listed(keywords: type) -> dict[str, Argument]:
 
 MODIFIERS = _listed(_Modifiers)
 OPTIONS = {name: each for name, each in _listed(Options).items() if name not in MODIFIERS}
+PRESET: dict[str, object] = {}  # What `ms-optim run` passes to each optimizer of a script.
 NORM_LIMITS = ("clip_norm", "skip_spikes", "skip_norm", "zclip")
 _NEEDS = {
     "lookahead_alpha": ("lookahead", "the number of updates between two meetings"),
@@ -92,6 +93,7 @@ _NEEDS = {
 
 def read_options(given: Settings) -> Settings:
     """Check the keywords that apply to the optimizer as a whole."""
+    given = {**PRESET, **given}
     options = {
         name: each.check(name, given.get(name, each.default)) for name, each in OPTIONS.items()
     }

@@ -67,6 +67,11 @@ def note_step(engine: Engine) -> None:
         _compiling.engines.append(engine)
 
 
+def holds(engine: Engine) -> bool:
+    """Tell whether any graph has compiled this Engine's step."""
+    return any(each.engine() is engine for steps in _steps.values() for each in steps)
+
+
 def _checked(
     look_up: Callable[..., _Result], forget: Callable[[str, tuple[object, ...]], None], is_jit: bool
 ) -> Callable[..., _Result]:

@@ -157,7 +157,8 @@ class TorchStyle(Optimizer):
             return group
         params = group["params"]
         listed = [params] if isinstance(params, ms.Parameter) else as_list("params", params)
-        return {"params": listed, **self._settings_of(group)}
+        name = group["name"] if isinstance(group.get("name"), str) else None
+        return {"params": listed, "name": name, **self._settings_of(group)}
 
     def _show_groups(self, added: Sequence[Mapping[str, object]] = ()) -> None:
         """Make `param_groups` and its like say what the next step will use."""

@@ -30,6 +30,7 @@ EVERYTHING = {
 OPTIONS = {
     "none": (ms.float32, {}),
     "everything": (ms.float16, EVERYTHING),
+    "guards": (ms.float32, {"statistics": True, "skip_spikes": True, "zclip": True}),
     "bytes": (ms.float16, {"state_dtype": "int8", "master_bits": 24}),
     "halves": (ms.bfloat16, {"state_dtype": "bfloat16", "master_weights": False}),
 }

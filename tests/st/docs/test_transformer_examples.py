@@ -9,6 +9,8 @@ import mindspore as ms
 import numpy as np
 import pytest
 
+from ms_optim.report.findings import findings_of
+from ms_optim.report.run import read_run
 from tests.support import ROOT, assert_same
 
 EXAMPLES = ROOT / "examples"
@@ -109,3 +111,18 @@ def test_narrow_formats_end_within_two_percent(script, option, narrow, data_fold
     wide = loss("float32")
     for dtype in narrow:
         assert loss(dtype) == pytest.approx(wide, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(find_spec("gpu_sim")), reason="a simulated GPU takes over ten minutes")
+def test_a_guard_undoes_the_harm_of_corrupted_batches(data_folder, tmp_path):
+    text = data_folder / "text" / "tinyshakespeare.txt"
+    output = output_of(command("survive_spikes.py", text, "--seeds", 0, "--monitor", "."), tmp_path)
+    clean, _, harmed, guarded = losses_in(output)
+    assert harmed > 1.03 * clean and guarded == pytest.approx(clean, rel=0.005)
+    assert re.findall(r"(\d+) dropped", output) == ["0", "0", "0", "5"]
+    titles = [
+        [each.title for each in findings_of(read_run(tmp_path / f"{data}-none-0"))]
+        for data in ("clean", "corrupted")
+    ]
+    assert titles == [[], ["Spikes"]]

@@ -1,0 +1,1 @@
+"""Turns a Monitor's log into findings and one page."""
