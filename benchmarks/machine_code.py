@@ -130,7 +130,7 @@ def passes_of(case: str, architecture: int = 80, ptxas: str | None = None) -> li
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--architecture", type=int, default=80, help="70 or more")
-    parser.add_argument("--ptxas", help="assembles the PTX, as a driver does; by default NVRTC")
+    parser.add_argument("--ptxas", help="assembles the PTX in NVRTC's place; 11.1 needs it")
     arguments = parser.parse_args()
     print("| AdamW | Registers | Spilled bytes | Waits in a turn | Instructions in a turn |")
     print("|---|---|---|---|---|")

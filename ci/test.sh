@@ -32,7 +32,7 @@ if [ -n "$version" ]; then
   install_aside "mindspore-$version" "mindspore==$version"
   export PYTHONPATH=$PYTHONPATH:$folder
 fi
-if [ "$device" = gpu ] && ! command -v nvdisasm >/dev/null; then
+if [ "$device" = GPU ] && ! command -v nvdisasm >/dev/null; then
   install_aside nvdisasm nvidia-cuda-nvdisasm==13.5.37 && PATH=$PATH:$folder/nvidia/cu13/bin
 fi
 if [ -z "${MS_OPTIM_TOOLKITS+set}" ]; then
