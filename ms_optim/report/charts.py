@@ -20,6 +20,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from ms_optim.report.run import Run
 
 _POINTS, _COLUMNS = 600, 400  # Of a curve and of a heat map, however long the run.
+_STRIP_COLUMNS = 180  # As in page.html, or the browser would drop a spike's column.
 _MOST_LABELS, _LONGEST_LABEL, _MOST_RATES = 50, 48, 6
 _RED, _ORANGE, _GREY = "#d62728", "#e08a00", "#c8c8c8"
 
@@ -118,10 +119,10 @@ def curves(run: Run) -> str:
     return _svg(figure)
 
 
-def _binned(run: Run, values: np.ndarray) -> np.ndarray:
+def _binned(run: Run, values: np.ndarray, most: int) -> np.ndarray:
     """Return even runs of steps. Each has the greatest of its values, or else the latest one."""
     first, last = run.steps["step"][[0, -1]]
-    count = min(_COLUMNS, last - first + 1)
+    count = min(most, last - first + 1)
     edges = first + np.arange(count + 1) * (last - first + 1) / count
     starts = np.searchsorted(run.sampled, edges)
     binned = np.full((len(values), count), np.nan)
@@ -133,21 +134,24 @@ def _binned(run: Run, values: np.ndarray) -> np.ndarray:
     return binned
 
 
+def _pixels(values: np.ndarray, colors: ScalarMappable) -> np.ndarray:
+    pixels = colors.to_rgba(np.where(np.isfinite(values) & (values > 0), values, 1))
+    for chosen, color in ((values == 0, _GREY), (np.isinf(values), _RED), (np.isnan(values), "w")):
+        pixels[chosen] = to_rgba(color)
+    return pixels
+
+
 def heat_map(run: Run, values: np.ndarray, flagged: Collection[str]) -> HeatMap:
     """Draw tensors against steps. Zero is grey, inf is red, and NaN, for no value, is blank."""
-    binned = _binned(run, values)
+    binned = _binned(run, values, _COLUMNS)
     is_plain = np.isfinite(binned) & (binned > 0)
     low, high = np.quantile(binned[is_plain], (0.002, 1)) if is_plain.any() else (1, 1)
     colors = ScalarMappable(LogNorm(low, max(high, 10 * low)), "viridis")
-    pixels = colors.to_rgba(np.where(is_plain, binned, low))
-    for chosen, color in ((binned == 0, _GREY), (np.isinf(binned), _RED), (np.isnan(binned), "w")):
-        pixels[chosen] = to_rgba(color)
-
     count, steps = len(run.tensors), run.steps["step"]
     figure = Figure(figsize=(11, 1.2 + 0.17 * min(count, _MOST_LABELS)), layout="constrained")
     axes = figure.add_subplot()
     extent = (steps[0] - 0.5, steps[-1] + 0.5, count - 0.5, -0.5)
-    axes.imshow(pixels, aspect="auto", interpolation="none", extent=extent)
+    axes.imshow(_pixels(binned, colors), aspect="auto", interpolation="none", extent=extent)
     rows = _labelled([each.name in flagged for each in run.tensors])
     axes.set_yticks(rows, [_label(run.tensors[row].name) for row in rows])
     for row, text in zip(rows, axes.get_yticklabels()):
@@ -157,7 +161,7 @@ def heat_map(run: Run, values: np.ndarray, flagged: Collection[str]) -> HeatMap:
     _show_steps(axes, run)
     figure.colorbar(colors, ax=axes, pad=0.01, fraction=0.03).ax.tick_params(labelsize=8)
     png = io.BytesIO()
-    imsave(png, pixels, format="png")
+    imsave(png, _pixels(_binned(run, values, _STRIP_COLUMNS), colors), format="png")
     return HeatMap(_svg(figure), png.getvalue())
 
 

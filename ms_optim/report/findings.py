@@ -17,6 +17,7 @@ _TYPICAL_WEIGHT = 0.1  # For a bias or another tensor whose own size says nothin
 _WINDOW, _SHORTEST_WINDOW = 100, 20  # Of the norms before a spike.
 _SPIKE, _DROPPED_SPIKE = 5, 2  # Times the ninth decile of those, and times their median.
 _SCALE_FALL, _MOSTLY = 64, 0.9
+_LISTED = 8  # Steps of spikes.
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,8 @@ def _spikes(run: Run) -> Iterator[Finding]:
     if not is_spike.any():
         return
     at, heights = rows[is_spike], (norms / median)[is_spike]
-    listed = ", ".join(f"{step:,}" for step in run.steps["step"][at[:8]]) + ", …" * (len(at) > 8)
+    listed = "; ".join(f"{step:,}" for step in run.steps["step"][at[:_LISTED]])
+    listed += "; …" if len(at) > _LISTED else ""
     dropped, worst = int(is_dropped[is_spike].sum()), at[heights.argmax()]
     text = f"The gradient norm jumped in {_count(len(at), 'step')}: {listed}."
     if heights.max() > 1:
@@ -159,8 +161,8 @@ def _no_gradient(run: Run) -> Iterator[Finding]:
             "No gradient",
             f"{_count(len(never), 'tensor')} had no gradient in any logged step.",
             never,
-            "Check that the loss depends on them, through no stop_gradient or asnumpy(). If they "
-            "are meant to stay as they are, set requires_grad=False.",
+            "Check that the loss depends on each, with no stop_gradient or asnumpy() between. If "
+            "one is meant to stay as it is, set its requires_grad to False.",
         )
     if stopped:
         yield Finding(
@@ -188,8 +190,10 @@ def _too_large(run: Run) -> Iterator[Finding]:
         )
         if tensor.size and len(updates) >= _FEWEST:
             ratios = updates / _scale_of(tensor, weights)
-            if (ratios > _TOO_LARGE).sum() >= max(_FEWEST, tensor.is_sparse * len(ratios) / 2):
-                found[tensor.name] = np.median(ratios[ratios > _TOO_LARGE])
+            # A table's rows each take a large first step, whenever they are first looked up.
+            needed = max(_FEWEST, len(ratios) / 2) if tensor.is_sparse else _FEWEST
+            if (ratios > _TOO_LARGE).sum() >= needed:
+                found[tensor.name] = ratios.max()
     if found:
         yield Finding(
             "Updates are far too large",

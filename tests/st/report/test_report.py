@@ -134,7 +134,7 @@ def test_spikes(is_guarded, tmp_path):
     options = {"side": lambda number: 8 if number in (70, 103) else 1, "skip_spikes": is_guarded}
     found = regress(tmp_path, steps=105, **options)
     assert named(found) == {"Spikes": ["side.weight"]}
-    assert re.search(f"70, 103.* dropped: {2 * is_guarded}", found["Spikes"].text)
+    assert re.search(f"70; 103.* dropped: {2 * is_guarded}", found["Spikes"].text)
 
 
 def test_a_loss_scale_that_keeps_falling(tmp_path):
