@@ -10,6 +10,7 @@ import runpy
 import sys
 from pathlib import Path
 
+from ms_optim.cell.optimizer import OBSERVERS
 from ms_optim.cli.monitoring import monitor_all
 from ms_optim.replacing import names
 from ms_optim.replacing.classes import LOGGED, LOGGER
@@ -40,7 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
         except (OSError, ValueError) as error:
             sys.exit(f"ms-optim: error: --monitor: {error}")
     names.install()
-    atexit.register(_say_if_idle, os.getpid())
+    built: set[type] = set()
+    OBSERVERS.append(lambda optimizer: built.add(type(optimizer)))
+    atexit.register(_say_if_idle, os.getpid(), built)
     sys.argv = arguments.script
     sys.path[0] = os.getcwd() if arguments.m else os.path.dirname(os.path.realpath(script))
     if arguments.m:
@@ -50,8 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _say_if_idle(process: int) -> None:
-    if os.getpid() == process and not LOGGED:
+def _say_if_idle(process: int, built: set[type]) -> None:
+    if os.getpid() == process and not (LOGGED or built):
         LOGGER.info(
             "ms_optim: replaced nothing; the script built no optimizer of MindSpore's. "
             "If it has a class of its own, use one of ms_optim's in its place"

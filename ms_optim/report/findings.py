@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ms_optim.report.run import Run, Tensor
 
 _FEWEST = 10  # Logged steps that a verdict on a tensor rests on.
-_TOO_SMALL, _TOO_LARGE = 1e-6, 0.3  # An update's norm over its weight's.
+_TOO_SMALL, _TOO_LARGE = 1e-6, 0.5  # An update's norm over its weight's.
 _TYPICAL_WEIGHT = 0.1  # For a bias or another tensor whose own size says nothing.
 _WINDOW, _SHORTEST_WINDOW = 100, 20  # Of the norms before a spike.
 _SPIKE, _DROPPED_SPIKE = 5, 2  # Times the ninth decile of those, and times their median.
