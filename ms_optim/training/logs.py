@@ -114,6 +114,9 @@ class TensorBoardLog:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
+        # TensorBoard reads files in the order of their names, which start with the second.
+        if any(folder.glob(f"events.out.tfevents.{int(time.time()):010d}.*")):
+            time.sleep(1 - time.time() % 1)
         self._events, self._writer = event_pb2, EventFileWriter(os.fspath(folder))
 
     def start_at(self, step: int) -> None:
