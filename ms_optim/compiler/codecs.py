@@ -9,7 +9,7 @@ from ms_optim.language import formats
 from ms_optim.language.functions import F
 from ms_optim.language.nodes import Level, Slot
 from ms_optim.language.rule import State
-from ms_optim.language.symbols import Symbol, Value, as_number, read
+from ms_optim.language.symbols import Symbol, Value, read
 
 MASTER = Slot("master", Level.ELEMENT)
 _SMALLEST_NORMAL = 2.0**-126
@@ -100,6 +100,9 @@ class Split(ABC):
         weight, byte = self._parted(value, formats.noise(seed))
         return [(self.slots[0], byte), (weight_slot(self.dtype), weight)]
 
+    def as_stored(self, value: Value, uniform: Value) -> Symbol:
+        return self._joined(*self._parted(value, uniform))
+
     @abstractmethod
     def _joined(self, weight: Symbol, byte: Symbol) -> Symbol: ...
 
@@ -115,6 +118,10 @@ class _SplitBfloat16(Split):
     """The first three bytes of a float32, so that coding takes a few integer operations."""
 
     dtype = "bfloat16"
+
+    def as_stored(self, value: Value, uniform: Value) -> Symbol:
+        """A third byte is one only once it is in memory, so it cannot be joined before."""
+        return formats.stochastic_24_bits(value, uniform)
 
     def _joined(self, weight: Symbol, byte: Symbol) -> Symbol:
         return formats.with_third_byte(weight, byte)
@@ -215,11 +222,12 @@ class Weight:
 
     def as_stored(self, value: Value, seed: Symbol | None) -> Value:
         """Return what `decode` gives once `value` has been encoded."""
-        writes = [each for _, each in self.encode(value, seed)]
         if isinstance(self.master, Split):
-            byte, weight = (Symbol(as_number(each)) for each in writes)
-            return self.master._joined(weight, byte)
-        return formats.rounded(value, self.dtype) if self.rounded_to == "float16" else writes[0]
+            assert seed is not None
+            return self.master.as_stored(value, formats.noise(seed))
+        if self.rounded_to == "float16":
+            return formats.rounded(value, self.dtype)
+        return self.encode(value, seed)[0][1]
 
     def encode(self, value: Value, seed: Symbol | None) -> Writes:
         own = weight_slot(self.dtype)

@@ -60,7 +60,6 @@ def test_a_users_rule_and_tensors_of_any_size(mode, backend):
     check_steps(ms_optim.from_rule(normalized)(params, statistics=True, backend=backend))
 
 
-@pytest.mark.some(3)
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [
