@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 import mindspore as ms
 import numpy as np
 from mindspore import ops
 
 from ms_optim import devices
+from ms_optim._mindspore import dtype_of, is_view, requires_grad
 from ms_optim.backends import memory
 from ms_optim.backends.transfer import own_memory
 from ms_optim.compiler.program import UNTOUCHED, Program
@@ -70,8 +72,24 @@ class GradientChecker:
         """For a step outside a graph."""
         listed = self._counted(gradients)
         device = devices.current()
+        if self._needs_nothing(listed, device):
+            return listed
         self._check_weights(device)
         return [self._checked(index, gradient, device) for index, gradient in enumerate(listed)]
+
+    def _needs_nothing(self, gradients: Sequence[ms.Tensor], device: Device) -> bool:
+        """Tell whether all is as in most steps. It runs no Python for each tensor."""
+        if set(map(type, gradients)) != {ms.Tensor} or not all(map(requires_grad, self.weights)):
+            return False
+        both = (*self.weights, *gradients)
+        one_on_each_device = dict(zip(map(attrgetter("device"), both), both))
+        return (
+            list(map(attrgetter("shape"), both)) == self._shapes * 2
+            and list(map(dtype_of, both)) == self._dtypes * 2
+            and not any(map(is_view, both))
+            and not any(map(attrgetter("has_init"), gradients))
+            and all(map(device.can_use, one_on_each_device.values()))
+        )
 
     def find_row_tensors(
         self, shapes: Sequence[Sequence[int]], dtypes: Sequence[object]
