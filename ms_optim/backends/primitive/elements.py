@@ -52,7 +52,9 @@ class Elements(Ops):
 
     def end(self, time: int, work: Work) -> None:
         readers = self.readers
-        self.step.latest = self.finish_writes()[-1:] or readers
+        latest = self.finish_writes()[-1:] or readers
+        if self.size >= _FEW_ELEMENTS:  # A smaller piece has not waited, so none can wait on it.
+            self.step.latest = latest
 
     def slot(self, slot: Slot) -> str:
         if slot not in self.loaded:
@@ -136,10 +138,11 @@ class Elements(Ops):
         )
         if total.right is constant(1.0):
             summed = call(op.sum_along, left, 1)
+        elif devices.current().is_host:
+            product = op.dot if len(self.rows) == 1 else op.row_products
+            summed = call(product, left, left if total.right is total.left else right)
         elif total.right is total.left:
             summed = call(op.sum_along, call(op.square, left), 1)
-        elif devices.current().is_host:
-            summed = call(op.row_products, left, right)
         else:
             summed = call(op.sum_along, call(op.ELEMENTWISE["mul"], left, right), 1)
         self.columns.sums[total.result].append((self.rows, summed))

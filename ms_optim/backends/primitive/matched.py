@@ -19,10 +19,21 @@ from ms_optim.compiler.passes import Tick, Timetable, Work, tick_of
 from ms_optim.compiler.program import Program, Store, setting
 from ms_optim.compiler.specialize import simplified
 from ms_optim.language.functions import F
-from ms_optim.language.nodes import Level, Node, Shape, constant, is_element, walk
+from ms_optim.language.nodes import TRUE, Level, Node, Shape, constant, is_element, walk
 from ms_optim.language.symbols import Symbol, as_node
 
 _descend = ops.ApplyGradientDescent()  # Scales in place, given the weight for a gradient.
+_times = ops.MulNoNan()  # A factor of 0 gives 0, for inf and NaN too.
+
+
+def _gradient_and_factor(match: Match) -> tuple[Node, Node | None]:
+    """Return the op's gradient, with a factor that is 0 in a step that is skipped."""
+    gradient, factor = match.gradient, constant(1.0)
+    if match.when is TRUE:
+        return gradient, None
+    if gradient.op == "mul" and not is_element(gradient.args[1]):  # Such as the clip's.
+        gradient, factor = gradient.args
+    return gradient, F.where(Symbol(match.when), Symbol(factor), 0).node
 
 
 class StockCall:
@@ -42,7 +53,7 @@ class StockCall:
             if name in self.numbers:
                 chosen = F.where(Symbol(match.when), Symbol(self.numbers[name]), idle)
                 self.numbers[name] = chosen.node
-        self.gradient = F.where(Symbol(match.when), Symbol(match.gradient), 0).node
+        self.gradient, self.factor = _gradient_and_factor(match)
         made_with = (name for name in stock.fixed if name not in self.inputs)
         self.primitive = stock.make(*(self.numbers[name].attr for name in made_with))
         self._zeros: dict[Shape, ms.Parameter] = {}
@@ -81,7 +92,7 @@ def stock_calls(program: Program, timetable: Timetable) -> dict[int, StockCall]:
 
 
 class MatchedElements(PieceElements):
-    """The single ops that the call makes needless are rendered too, and dropped as unused."""
+    """In the pass that the call stands for, it renders only the op's gradient."""
 
     def __init__(
         self,
@@ -98,8 +109,20 @@ class MatchedElements(PieceElements):
         self.is_matched = time == self.call.time
 
     def in_turn(self, value: str) -> str:
-        has_temporaries = not self.is_matched or self.call.gradient.args
+        has_temporaries = not self.is_matched or self.call.gradient.args or self.call.factor
         return super().in_turn(value) if has_temporaries else value
+
+    def load(self, found: Node) -> str:
+        return "" if self.is_matched else super().load(found)
+
+    def apply(self, found: Node) -> str:
+        return "" if self.is_matched else super().apply(found)
+
+    def gradient(self) -> str:
+        for found in filter(is_element, walk([self.call.gradient], is_element)):
+            self.values[found] = super().apply(found) if found.args else super().load(found)
+        value, factor = self.values[self.call.gradient], self.call.factor
+        return value if factor is None else self.source.call(_times, value, self.value(factor))
 
     def store(self, store: Store) -> None:
         if not self.is_matched:
@@ -109,10 +132,7 @@ class MatchedElements(PieceElements):
         if not self.is_matched:
             return super().end(time, work)
         source, call, stock = self.source, self.call, self.call.match.op
-        for found in walk([call.gradient], is_element):  # The timetable may lack some.
-            if is_element(found) and found not in self.values:
-                self.values[found] = self.apply(found)
-        given = {"p": source.ref(self.weights[0]), "g": self.values[call.gradient]}
+        given = {"p": source.ref(self.weights[0]), "g": self.gradient()}
         for name, slot in zip(stock.states, call.match.states):
             given[name] = source.ref(self.holders(slot)[0])
         given.update({name: source.ref(call.numbers[name].attr) for name in stock.fixed})

@@ -18,7 +18,7 @@ sum_along, square, tile = ops.ReduceSum(keep_dims=True), ops.Square(), ops.Tile(
 assign_add, sum_of_all, clamp = ops.AssignAdd(), ops.ReduceSum(), ops.clamp
 item = ops.Primitive("TupleGetItem")  # It compiles faster than `items[index]`.
 _or, unequal, _product = ops.LogicalOr(), ops.NotEqual(), ops.BatchMatMul()
-_scatter = ops.ScatterNdUpdate()
+_scatter, dot = ops.ScatterNdUpdate(), ops.MatMul(transpose_b=True)
 
 
 # MindSpore's Maximum and Minimum keep or drop a NaN depending on its side and the tensor's size.
