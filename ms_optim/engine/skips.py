@@ -25,7 +25,8 @@ def culprits(engine: Engine) -> list[str]:
     if _was_spike(engine):
         return list(_shares_of_spike(engine))
     if engine.request.options["statistics"]:
-        return [name for name, each in engine.statistics().items() if each.nonfinite]
+        measured = engine.statistics().items()
+        return [name for name, each in measured if not np.isfinite(each.gradient_norm)]
     found = [e.position for e in engine.entries if NONFINITE in e.places and e.read()]
     found += [at for at, squares in _squares_of_tables(engine).items() if not np.isfinite(squares)]
     return engine.names_of(engine.in_network_order(found))

@@ -6,6 +6,8 @@ import pytest
 import ms_optim
 from ms_optim import schedules, sparse
 from ms_optim.compiler.counts import UPDATES
+from ms_optim.compiler.passes import arrange
+from ms_optim.compiler.program import GRADIENT
 from ms_optim.compiler.rows import APPLIED, FROZEN, GRADIENT_FACTOR, SQUARES, of_table
 from tests.support import near, parameter
 from tests.ut.compiler.machine import Machine
@@ -86,3 +88,12 @@ def test_a_table_joins_the_norm_and_is_told_what_the_step_did(squares, norm, app
     machine.by_timetable([[6]])
     assert len(machine.program.members) == 1 and machine["grad_norm"] == norm
     assert [machine[of_table(name, 0)] for name in inputs] == near([0.5 / norm, applied, 0.25, 1])
+
+
+@pytest.mark.parametrize("options", [{}, {"clip_norm": 1.0}])
+def test_statistics_add_no_pass_and_no_load(options):
+    def loads(**more):
+        [works] = arrange(Machine(ms_optim.AdamW, **options, **more).program).kernels
+        return [{each.attr for each in works[t].needed} for t in sorted(works) if works[t].needed]
+
+    assert loads(statistics=True) == loads() and GRADIENT in loads()[0]
