@@ -55,6 +55,7 @@ nav:
       - checkpoints.md
       - exporting.md
       - gpu.md
+      - ascend.md
       - several-devices.md
       - sparse.md
       - knowledge-graphs.md

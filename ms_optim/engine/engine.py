@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -28,7 +29,7 @@ from ms_optim.state.entries import StateEntry
 from ms_optim.state.scalars import Scalars
 from ms_optim.state.views import Copies
 
-_STALE = (
+STALE = (
     "this graph was compiled before add_param_group or another change to the optimizer; "
     "build the training step again"
 )
@@ -75,6 +76,11 @@ class Engine:
         return Rates(self)
 
     @cached_property
+    def retired(self) -> threading.Event:
+        """Set once a later Engine has the state. It can be held without holding this Engine."""
+        return threading.Event()
+
+    @cached_property
     def copies(self) -> Copies:
         return Copies()
 
@@ -116,7 +122,8 @@ class Engine:
 
     def retire(self) -> None:
         """Keep graphs from training state that a later Engine has taken over."""
-        self.refuse_graphs(_STALE)
+        self.retired.set()
+        self.refuse_graphs(STALE)
 
     @property
     def accumulated_calls(self) -> int:

@@ -18,7 +18,7 @@ import mindspore as ms
 
 from ms_optim import _mindspore
 from ms_optim.backends import transfer
-from ms_optim.engine.engine import Engine
+from ms_optim.engine.engine import STALE, Engine
 from ms_optim.stock import frames
 
 _Result = TypeVar("_Result")
@@ -28,7 +28,7 @@ class _CompiledStep:
     """What a graph took for granted when it compiled an Engine's step."""
 
     def __init__(self, engine: Engine, holds_memory: bool) -> None:
-        self.engine = weakref.ref(engine)
+        self.engine, self.retired = weakref.ref(engine), engine.retired
         self._holds_memory = holds_memory
         self._is_for_export = frames.is_exporting()  # It may hold a copy of the state.
         for each in self._held(engine):  # The first run would move it, which is no change.
@@ -92,6 +92,8 @@ def _checked(
             _compiling.engines = outer
         if met:
             _steps[phase_of(result)] = [_CompiledStep(each, is_jit) for each in dict.fromkeys(met)]
+        elif any(each.retired.is_set() for each in steps):  # On Ascend no graph can stop itself.
+            raise RuntimeError(STALE)
         else:
             for engine in filter(None, (each.engine() for each in steps)):
                 engine.before_a_step()

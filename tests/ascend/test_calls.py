@@ -86,3 +86,13 @@ def test_a_script_with_sliced_weights_runs_as_rank_0_of_eight(tmp_path):
     )
     assert "state: (8, 64)" in done.stdout, done.stderr
     assert done.stderr.count("left mindspore.nn.AdamWeightDecay as it is: parallel_mode") == 1
+
+
+def test_a_graph_from_before_add_param_group_is_refused():
+    ms.set_context(mode=ms.GRAPH_MODE)
+    optimizer = ms_optim.SGD(support.parameters())
+    step = support.stepper(optimizer)
+    step(support.gradient_arrays(0))
+    optimizer.add_param_group({"params": [support.parameter([1.0])]})
+    with pytest.raises(RuntimeError, match="build the training step again"):
+        step(support.gradient_arrays(1))

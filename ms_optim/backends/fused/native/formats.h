@@ -74,9 +74,7 @@ DEVICE V op_stochastic_24_bits(const V& x, const Noise& noise) {
 DEVICE V op_first_bytes(const V& x) {
   EACH_PART(V, bits_as<Floats>((bits_as<Words>(x.part[k]) + 0x8000u) & 0xFFFF0000u));
 }
-DEVICE Codes op_third_byte(const V& x) {
-  EACH_PART(Codes, (Ints)(bits_as<Words>(x.part[k]) << 16) >> 24);
-}
+DEVICE Codes op_third_byte(const V& x) { EACH_PART(Codes, bits_as<Ints>(x.part[k]) >> 8); }
 DEVICE Floats part_with_third_byte(Floats nearest, Ints byte) {
   Ints beyond = greater((Ints)((Words)byte << 8), Ints{} - 0x7FFF);
   return bits_as<Floats>(bits_as<Words>(nearest) + (Words)(nearest == 0 ? Ints{} : beyond));
