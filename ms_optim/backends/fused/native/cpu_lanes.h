@@ -178,6 +178,20 @@ struct WideSum {
   typedef double Wide __attribute__((vector_size(WIDTH * 4)));
   Wide low = {}, high = {};
 
+#if defined(__AVX2__) && !defined(__clang__)
+  // GCC would take the halves of a vector through the stack.
+  static DEVICE Wide widened(Floats x, int half) {
+    Wide result;
+#if defined(__AVX512F__)
+    if (half) asm("vextractf64x4 $1, %1, %t0; vcvtps2pd %t0, %0" : "=v"(result) : "v"(x));
+    else asm("vcvtps2pd %t1, %0" : "=v"(result) : "v"(x));
+#else
+    if (half) asm("vextractf128 $1, %1, %x0; vcvtps2pd %x0, %0" : "=x"(result) : "x"(x));
+    else asm("vcvtps2pd %x1, %0" : "=x"(result) : "x"(x));
+#endif
+    return result;
+  }
+#else
   static DEVICE Wide widened(const Floats& x, int half) {
     Half narrow;
     memcpy(&narrow, (const Half*)&x + half, sizeof narrow);
@@ -194,9 +208,19 @@ struct WideSum {
     return CONVERT(narrow, Wide);
 #endif
   }
+#endif
+  // A product of two floats is exact in a double, so fusing it changes no bit.
+  static DEVICE Wide plus_product(Wide sum, Wide x, Wide y) {
+#if defined(__AVX2__) && defined(__FMA__)
+    asm("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+    return sum;
+#else
+    return sum + x * y;
+#endif
+  }
   DEVICE void add(Floats x, Floats y) {
-    low += widened(x, 0) * widened(y, 0);
-    high += widened(x, 1) * widened(y, 1);
+    low = plus_product(low, widened(x, 0), widened(y, 0));
+    high = plus_product(high, widened(x, 1), widened(y, 1));
   }
   DEVICE void add_one(double x) { low[0] += x; }
   DEVICE double total() const {
