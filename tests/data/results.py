@@ -16,11 +16,13 @@ from tests.table import ROWS
 
 STEPS = 8
 OPTIONS = {"plain": {}, "options": {"clip_norm": 1.0, "accumulate": 2, "loss_scale": 3.0}}
+# An oblong gradient leaves some of SOAP's first eigenvectors to rounding, and so to the processor.
+SHAPES = {"SOAP": ((4, 4), (9,), (4, 4))}
 CASES = ("plain-primitive", "plain-fused", "options-fused")
 
 
 def result(row, options, backend):
-    optimizer = row.build(support.parameters(), backend=backend, **OPTIONS[options])
+    optimizer = row.build(support.parameters(SHAPES.get(row.name, support.SHAPES)), backend=backend, **OPTIONS[options])
     return np.concatenate([each.ravel() for each in support.run(optimizer, STEPS)])
 
 

@@ -42,7 +42,7 @@ def test_spellings_of_a_name(name):
 def test_a_whole_recipe_from_json():
     recipe = json.loads("""{
         "name": "adamw", "eps": "1e-6", "accumulate": "2", "clip_norm": " 1E+0 ",
-        "beta1": ["0.8", ".9"], "loss_scale": {"name": "DynamicLossScale", "initial": "4"},
+        "beta1": ["0.8", ".9", ".9"], "loss_scale": {"name": "DynamicLossScale", "initial": "4"},
         "learning_rate": {"name": "join", "boundaries": ["2"], "schedules": [
             "1e-2", {"name": "warmup_cosine", "peak": "1e-1", "warmup_steps": 1,
                      "total_steps": "1e1"}]}
@@ -55,7 +55,7 @@ def test_a_whole_recipe_from_json():
     written = ms_optim.AdamW(
         [{"params": [first], "rule": ms_optim.SGD, "lr": 0.05}, {"params": rest}],
         schedules.join([0.01, schedules.warmup_cosine(0.1, 1, 10)], [2]),
-        beta1=[0.8, 0.9],
+        beta1=[0.8, 0.9, 0.9],
         eps=1e-6,
         accumulate=2,
         clip_norm=1,
