@@ -22,7 +22,11 @@ CASES = ("plain-primitive", "plain-fused", "options-fused")
 
 
 def result(row, options, backend):
-    optimizer = row.build(support.parameters(SHAPES.get(row.name, support.SHAPES)), backend=backend, **OPTIONS[options])
+    optimizer = row.build(
+        support.parameters(SHAPES.get(row.name, support.SHAPES)),
+        backend=backend,
+        **OPTIONS[options],
+    )
     return np.concatenate([each.ravel() for each in support.run(optimizer, STEPS)])
 
 
