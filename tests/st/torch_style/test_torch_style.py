@@ -174,13 +174,16 @@ def test_a_changed_setting_reaches_a_compiled_step(name, changes, mode, backend,
     theirs = getattr(torch.optim, name)(groups(weights))
     ours = getattr(torch_style, name)(groups(support.parameters()), backend=backend)
     step = support.stepper(ours)
-    for number in range(4):
-        if number == 2:
+    first = {key: ours.param_groups[0][key] for key in changes}
+    # The primitive backend holds a number as a constant until it has changed three times.
+    free_from = 4 if backend == "primitive" else 1
+    for number in range(free_from + 2):
+        if number == free_from:
             compiled = support.compiled_graphs()
             monkeypatch.setattr(cache, "built", None)
-            for optimizer in (theirs, ours):
-                optimizer.param_groups[0].update(changes)
-                optimizer.param_groups[1]["lr"] *= 3
+        for optimizer in (theirs, ours) if number else ():
+            optimizer.param_groups[0].update(changes if number % 2 else first)
+            optimizer.param_groups[1]["lr"] *= 1.5
         for weight, gradient in zip(weights, support.gradient_arrays(number)):
             weight.grad = torch.tensor(gradient)
         theirs.step()
