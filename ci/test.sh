@@ -36,8 +36,7 @@ if [ "$device" = GPU ] && ! command -v nvdisasm >/dev/null; then
   install_aside nvdisasm nvidia-cuda-nvdisasm==13.5.37 && PATH=$PATH:$folder/nvidia/cu13/bin
 fi
 if [ -z "${MS_OPTIM_TOOLKITS+set}" ]; then
-  if install_aside toolkits mindcv==0.3.0 mindyolo==0.5.0 mindone==0.5.0 PyYAML omegaconf==2.4.0 \
-    opencv-python-headless==4.11.0.86 "setuptools<81" ml_dtypes==0.5.1; then
+  if install_aside toolkits $(grep -v '^#' ci/toolkits.txt); then
     export MS_OPTIM_TOOLKITS=$folder
   else
     echo "The toolkits could not be installed, so their tests are skipped" >&2
