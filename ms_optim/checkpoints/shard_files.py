@@ -56,11 +56,11 @@ class Part:
 
 def write(folder: Path, ranks: Ranks, parts: Iterable[Part]) -> None:
     """Save this rank's parts. Every rank calls it, and either all return or all raise."""
-    task, number = f"saving to {folder}", 0
+    task, number = "saving shards", 0
     with ranks.together(task):
         if ranks.own == 0:
             number = _begin(folder)
-    number = int(ranks.gather([number])[0, 0])
+    number = ranks.gather_objects(task, number)[0]
     with ranks.together(task):
         path = _shard(folder, number, ranks.own, ranks.count)
         if not path.parent.is_dir():

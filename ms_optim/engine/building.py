@@ -84,6 +84,7 @@ def _share_out(
     guards = [request.options[name] for name in ("statistics", "skip_spikes", "zclip")]
     guards.append(request.options["skip_norm"] and first_of(request.options["skip_norm"]))
     ranks.require_same(
+        "building an optimizer",
         (forms, [kernel.weight for kernel in kernels], loads, guards),
         "with shard=True, all ranks must build the same optimizer for the same parameters",
     )

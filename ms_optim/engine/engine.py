@@ -144,7 +144,8 @@ class Engine:
     def gather_sharded_state(self) -> dict[StateEntry, np.ndarray]:
         """Return the whole of each sharded entry. Every rank must ask."""
         self.ranks.require_same(
-            ("snapshot", self.scalars.global_step),
+            "calling state_dict()",
+            self.scalars.global_step,
             "all ranks must call state_dict() after the same step",
         )
         sharded = [entry for entry in self.entries if entry.runs]

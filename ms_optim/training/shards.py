@@ -53,7 +53,8 @@ def save_shards(
     weights, ranks = _weights(optimizer, network), ranks_of_job()
     optimizer._engine.averaging.refuse("a checkpoint of the optimizer")
     ranks.require_same(
-        ("save", optimizer._engine.scalars.global_step),
+        "calling save_shards()",
+        optimizer._engine.scalars.global_step,
         "all ranks must call save_shards() after the same step",
     )
     shard_files.write(Path(folder), ranks, _parts(optimizer, weights, ranks.own == 0))
@@ -97,7 +98,7 @@ def load_shards(
     """
     weights, strict = _weights(optimizer, network), checks.flag("strict", strict)
     optimizer._engine.averaging.refuse("loading weights")
-    with ranks_of_job().together(f"loading {folder}"), shard_files.read(Path(folder)) as saved:
+    with ranks_of_job().together("loading shards"), shard_files.read(Path(folder)) as saved:
         state = {name: value for (section, name), value in saved.items() if section == _STATE}
         strictness = Strictness.STRICT if strict else Strictness.LENIENT
         loading = optimizer._prepare_loading(state, strictness, rename=rename)
