@@ -11,6 +11,7 @@ from ms_optim.optimizers.adafactor import AdaFactor
 from ms_optim.optimizers.adagrad import FTRL, Adadelta, Adagrad, ProximalAdagrad
 from ms_optim.optimizers.adam import Adam, AdamW, AdamWeightDecay, LazyAdam
 from ms_optim.optimizers.adam_family import AdaMax, NAdam, RAdam
+from ms_optim.optimizers.came import CAME
 from ms_optim.optimizers.custom import from_rule
 from ms_optim.optimizers.grouping import group_by_depth, group_by_name, group_no_decay
 from ms_optim.optimizers.layerwise import LARS, Lamb
@@ -36,6 +37,7 @@ __version__ = "0.2.0"
 __all__ = [
     "ADOPT",
     "ASGD",
+    "CAME",
     "FTRL",
     "LARS",
     "LBFGS",

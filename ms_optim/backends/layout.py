@@ -19,6 +19,7 @@ from ms_optim.backends import memory, transfer
 from ms_optim.backends.fallback import fused_or_none
 from ms_optim.backends.fused.launcher import launcher
 from ms_optim.compiler.program import Member, Program
+from ms_optim.language.axes import folded_shape
 from ms_optim.language.nodes import BLOCK, Level, Shape, Slot
 
 
@@ -104,12 +105,15 @@ class Bucket:
         return place
 
     def matrix_shape(self, slot: Slot) -> tuple[int, ...]:
-        assert slot.shape is not None
-        return slot.shape(self.first.shape) if self.first.length else (0,)
+        """Of one tensor's values, in a slot that is folded or has a shape of its own."""
+        if not self.first.length:
+            return (0,)
+        shape = self.first.shape
+        return slot.shape(shape) if slot.shape else folded_shape(shape, slot.folded)
 
     def count(self, slot: Slot) -> int:
         """How many values the slot's buffer holds."""
-        if slot.level is Level.MATRIX:
+        if slot.level is Level.MATRIX or slot.folded:
             return len(self.members) * math.prod(self.matrix_shape(slot))
         if slot.level is Level.TENSOR:
             return len(self.members)
@@ -183,7 +187,7 @@ class Layout:
     def region(self, index: int, slot: Slot) -> Region:
         """One tensor's run within a slot's buffer."""
         place, length = self.places[index], self._members[index].length
-        if slot.level is Level.MATRIX:
+        if slot.level is Level.MATRIX or slot.folded:
             length = math.prod(place.bucket.matrix_shape(slot))
             start = place.position * length
         elif slot.level is Level.TENSOR:

@@ -8,7 +8,7 @@ from typing import Generic
 
 from ms_optim.compiler.passes import Sum, Tick, Timetable, Work, tick_of
 from ms_optim.compiler.program import Store
-from ms_optim.language.nodes import Level, Node, V
+from ms_optim.language.nodes import Axes, Level, Node, V
 
 
 class Part(ABC, Generic[V]):
@@ -49,6 +49,10 @@ class Part(ABC, Generic[V]):
     def contribute(self, total: Node, term: Node) -> None:
         """Each tensor adds its term, for a later `load` of the total."""
 
+    def without(self, axes: Axes) -> Part[V]:
+        """Return the part that renders a pass over the lines that `axes` leave."""
+        return self
+
     def begin(self, time: int, work: Work) -> None:
         """Precedes each piece of work."""
 
@@ -67,8 +71,11 @@ def render(timetable: Timetable, renderer: Renderer[V]) -> None:
             renderer.call(works)
         else:
             for kernel, part in renderer.parts(tick_of(time)):
-                if kernel in works:
+                if kernel in works and tick_of(time) is Tick.TENSOR:
                     _render_work(part, time, works[kernel])
+                elif kernel in works:
+                    for work in works[kernel].passes:
+                        _render_work(part.without(work.folded), time, work)
 
 
 def _render_work(part: Part[V], time: int, work: Work) -> None:

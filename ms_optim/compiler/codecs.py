@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from ms_optim.language import formats
+from ms_optim.language.axes import Outline, Without, long_axes
 from ms_optim.language.functions import F
 from ms_optim.language.nodes import Level, Slot
 from ms_optim.language.rule import State
@@ -170,10 +171,13 @@ SMALL_CODECS: tuple[Codec, ...] = (
 )
 
 
-def codec_of(state: State, dtype: str, precision: str) -> Codec:
+def codec_of(state: State, dtype: str, precision: str, outline: Outline = ()) -> Codec:
     name = f"state {state.name}"
     if state.shape is not None:
         return Plain(Slot(name, Level.MATRIX, precision, shape=state.shape))
+    if state.axis is not None:
+        shape, folded = Without(state.axis), long_axes(state.axis, outline)
+        return Plain(Slot(name, Level.ELEMENT, precision, shape=shape, folded=folded))
     if state.per != "element":
         return Plain(
             Slot(name, Level.TENSOR, precision if state.dtype == "float32" else state.dtype)

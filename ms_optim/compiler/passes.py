@@ -3,7 +3,8 @@
 Time runs in rounds of four ticks: step-wide values, per-tensor values, one pass over the
 elements, and calls to MindSpore's ops. A reduction is known in the round after its pass.
 Scalars are computed once and kept. Element values are not kept: a later pass computes them
-again, or reads them from the slot that an earlier pass stored them in.
+again, or reads them from the slot that an earlier pass stored them in. A value that is folded
+along some axes is computed in a pass over its lines, and kept for the passes that use it.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ from functools import partial, reduce
 
 from ms_optim.compiler.program import Kernel, Program, Store
 from ms_optim.language import nodes
-from ms_optim.language.nodes import FALSE, Level, Node, Slot, is_element, load, node, walk
+from ms_optim.language.nodes import FALSE, Axes, Level, Node, Slot, is_element, load, node, walk
+from ms_optim.language.symbols import Symbol, as_number
 
 
 class Tick(IntEnum):
@@ -78,6 +80,15 @@ class Work:
     active: Node = FALSE  # When the pass does anything.
     settings: list[tuple[int, str, Node]] = field(default_factory=list)  # Row, name, new value.
     terms: dict[Node, Node] = field(default_factory=dict)  # What a tensor now adds to a total.
+    folded: Axes = nodes.NO_AXES  # What a pass leaves out.
+    over_lines: dict[Axes, Work] = field(default_factory=dict)  # Passes at the same time.
+
+    @property
+    def passes(self) -> list[Work]:
+        return [each for each in (*self.over_lines.values(), self) if each.stores or each.sums]
+
+    def without(self, axes: Axes) -> Work:
+        return self.over_lines.setdefault(axes, Work(folded=axes)) if axes else self
 
     def element_nodes(self) -> list[Node]:
         roots = [store.value for store in self.stores]
@@ -107,6 +118,7 @@ class _Arranger:
         self.temporaries = 0
         self.works: list[dict[int, Work]] = [defaultdict(Work) for _ in program.kernels]
         self.lowered: list[dict[Node, Node]] = [{} for _ in program.kernels]
+        self.kept: list[dict[Node, Node]] = [{} for _ in program.kernels]
         self.pending: list[list[Store]] = [[] for _ in program.kernels]
         self.terms: list[dict[Node, Node]] = [{} for _ in program.kernels]
 
@@ -173,6 +185,7 @@ class _Arranger:
                 copies.append((store.slot, store.value.attr, condition))
                 last = max(last, known)
             else:
+                store = replace(store, value=self.spread(index, store.value, store.folded))
                 for part in store.parts:
                     self.time(part)
                 self.pending[index].append(store)
@@ -180,19 +193,41 @@ class _Arranger:
             self.works[index][_next(Tick.OPS, max([last, *self.works[index]]))].copies = copies
 
     def lower(self, index: int, root: Node) -> Node:
-        """`root` with the results of calls replaced by loads of temporaries."""
+        """`root` with loads of temporaries for the results of calls, and for folded values."""
         done = self.lowered[index]
         for old in walk([root], lambda n: n not in done):
             if old in done:
                 continue
-            args = [done[arg] for arg in old.args]
-            if old.op in _OPS_CALLS:
+            folded = old.folded - old.attr.summed if old.op == "axis_sum" else old.folded
+            args = [self.spread(index, done[arg], folded) for arg in old.args]
+            if old.op == "axis_sum":
+                done[old] = self.keep(index, old.attr, *args)
+            elif old.op in _OPS_CALLS:
                 done[old] = self.lower_call(index, old, args)
             elif old.op == "result":
                 done[old] = args[0].args[old.attr]
             else:
                 done[old] = node(old.op, *args, attr=old.attr, level=old.level)
         return done[root]
+
+    def spread(self, index: int, value: Node, folded: Axes) -> Node:
+        """`value` for a pass that leaves out the axes `folded`, which may be fewer than its own."""
+        if not is_element(value) or value.folded == folded:
+            return value
+        if value not in self.kept[index]:
+            form = Slot("", Level.ELEMENT, folded=value.folded)
+            kept = self.keep(index, form, as_number(Symbol(value)), nodes.TRUE)
+            self.kept[index][value] = (
+                node("lt", nodes.constant(0), kept) if value.is_truth else kept
+            )
+        return self.kept[index][value]
+
+    def keep(self, index: int, form: Slot, value: Node, when: Node) -> Node:
+        """Store `value` in a temporary with the axes of `form`, and load it a round later."""
+        slot = replace(self.temporary(index, Level.ELEMENT), folded=form.folded, summed=form.summed)
+        self.pending[index].append(Store(slot, value, when))
+        self.ready[slot] = _next(Tick.ELEMENT, max(self.time(value), self.time(when))) + 1
+        return load(slot)
 
     def lower_call(self, index: int, source: Node, args: list[Node]) -> Node:
         is_matrix = source.op == "matrix"
@@ -215,10 +250,8 @@ class _Arranger:
         time = _next(_TICK_OF_LEVEL[level], self.time(value))
         if level is Level.MATRIX:
             return value.attr, time
-        if value.is_truth:
-            value = node("where", value, nodes.constant(1), nodes.constant(0))
         slot = self.temporary(index, level)
-        self.pending[index].append(Store(slot, value))
+        self.pending[index].append(Store(slot, as_number(Symbol(value))))
         return slot, time
 
     def temporary(self, index: int, level: Level) -> Slot:
@@ -238,15 +271,19 @@ class _Arranger:
                 works[time].sums.append(Sum(found, *found.args[:3]))
         for store in stores:
             earliest = max(map(self.time, store.parts))
-            works[_next(_TICK_OF_LEVEL[store.level], earliest)].stores.append(store)
-        passes = [works[time] for time in sorted(works) if tick_of(time) is Tick.ELEMENT]
-        for position, work in enumerate(passes):
-            _store_or_defer(work, passes[position + 1 :])
-        for time in [time for time in works if tick_of(time) is Tick.ELEMENT]:
-            if works[time].stores or works[time].sums:
-                _find_needs(works[time])
-                roots += [works[time].active, *works[time].needed.values()]
-            else:
+            work = works[_next(_TICK_OF_LEVEL[store.level], earliest)]
+            work.without(store.folded).stores.append(store)
+        times = [time for time in sorted(works) if tick_of(time) is Tick.ELEMENT]
+        passes = [each for time in times for each in works[time].passes]
+        for position, work in enumerate(passes, 1):
+            _store_or_defer(
+                work, [each for each in passes[position:] if each.folded == work.folded]
+            )
+        for time in times:
+            for work in works[time].passes:
+                _find_needs(work)
+                roots += [work.active, *work.needed.values()]
+            if not works[time].passes:
                 del works[time]
         scalars = [found for found in walk(roots) if found.level <= Level.TENSOR]
         for found in scalars:

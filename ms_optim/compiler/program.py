@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ms_optim.compiler.codecs import Codec, Weight, weight_slot
-from ms_optim.language.nodes import TRUE, Level, Node, Shape, Slot, node
+from ms_optim.language.nodes import TRUE, Axes, Level, Node, Shape, Slot, node
 from ms_optim.language.rule import State
 from ms_optim.language.symbols import Symbol, TraceError, Value, as_number
 from ms_optim.protocols import Cell
@@ -53,6 +53,11 @@ class Store:
         return self.slot.level if self.index is None else max(self.slot.level, self.index.level)
 
     @property
+    def folded(self) -> Axes:
+        """The axes that its pass leaves out."""
+        return self.slot.folded - self.slot.summed
+
+    @property
     def parts(self) -> tuple[Node, ...]:
         return (self.value, self.when) + (() if self.index is None else (self.index,))
 
@@ -70,6 +75,11 @@ def store(target: Slot | Symbol, value: Value, when: Symbol = ALWAYS) -> Store:
     if recorded.level > slot.level:
         raise TraceError(
             f"{slot.name} is one number for each tensor, but the rule gives it one for each element"
+        )
+    if recorded.level is Level.ELEMENT and not recorded.folded >= slot.folded:
+        raise TraceError(
+            f"{slot.name} is one number along the axes {sorted(slot.folded)}, but the rule gives "
+            "it values that differ there; reduce them with F.mean or F.sum"
         )
     return Store(slot, recorded, when.node)
 
@@ -106,9 +116,15 @@ class Kernel:
     terms: Mapping[Node, Node]  # What a tensor adds to each total.
     average: Node | None  # The weights to evaluate with.
     change: Node  # The weights as they will be stored, less the old ones.
-    whole_tensors: bool  # It calls `F.matrix`.
+    calls_matrix: bool
+    names_axes: bool  # So it is for the parameters of one outline.
     reads_t: bool = False
     spares_rows: bool | None = False  # That are marked UNTOUCHED. None if it should, but cannot.
+
+    @property
+    def whole_tensors(self) -> bool:
+        """Whether it needs its tensors' shapes, and so all of a tensor in one place."""
+        return self.calls_matrix or self.names_axes
 
     @property
     def slots(self) -> list[Slot]:

@@ -47,10 +47,10 @@ def trace_rows(
     values["global_step"] = values["t"] - 1  # A row knows of no other updates.
     kernel = trace_rule(variant, values, read(GRADIENT) * factor, applies, applies)
     for state in (each.state for each in kernel.states):
-        if state.shape or state.per == "step":
+        if state.shape or state.axis is not None or state.per == "step":
             raise _refusal(variant, f"its state {state.name!r} belongs to no single row")
     recorded = _nodes_of(kernel)
-    if any(found.op in ("total", "matrix") for found in recorded):
+    if kernel.whole_tensors or any(found.op == "total" for found in recorded):
         raise _refusal(variant, "its rule looks at more than one row at a time")
     if nodes.load(_UPDATES) in recorded:
         count = StateSpec(State(_UPDATES.name, per="tensor"), Plain(_UPDATES))

@@ -9,10 +9,11 @@ from ms_optim.compiler.codecs import Codec, Split, Weight, codec_of
 from ms_optim.compiler.program import Kernel, StateSpec, Store, store
 from ms_optim.compiler.spec import Variant
 from ms_optim.language import nodes
-from ms_optim.language.functions import F, RuleFunctions, terms_of_totals
+from ms_optim.language.axes import Outline
+from ms_optim.language.functions import F, RuleFunctions, named_axes, terms_of_totals
 from ms_optim.language.nodes import Level
 from ms_optim.language.rule import Scope, State, traced
-from ms_optim.language.symbols import Symbol, Value, as_number
+from ms_optim.language.symbols import Symbol, TraceError, Value, as_number
 from ms_optim.rules.modifiers import modified
 
 MASTER_STATE = State("master", attribute="master_weights")
@@ -28,6 +29,7 @@ def trace_rule(
     seed: Symbol | None = None,
     sharded: bool = False,
     spared: Symbol | bool = False,
+    outline: Outline = (),
 ) -> Kernel:
     """`values` are the numeric settings, `t` and `global_step`, and `own` is the caller's state.
 
@@ -39,7 +41,7 @@ def trace_rule(
     specs = [
         StateSpec(
             state,
-            codec_of(state, variant.state_dtype, weight.precision),
+            codec_of(state, variant.state_dtype, weight.precision, outline),
             state in variant.rule.states,
         )
         for state in rule.states
@@ -48,12 +50,14 @@ def trace_rule(
     average = None
     if rule.average:
         average = as_number(traced(rule.average, F, weight.decode(), Scope(settings, dict(states))))
-    functions = RuleFunctions(variant.rule.update, active.node, sharded)
+        if any(found.folded for found in nodes.walk([average])):
+            raise TraceError(f"{variant.title}'s average cannot read state that has an axis")
+    functions = RuleFunctions(variant.rule.update, active.node, sharded, outline)
     old_weight, old, s = weight.decode(), dict(states), Scope(settings, states)
     new_weight = F.where(
         spared, old_weight, traced(rule.update, functions, old_weight, gradient, s)
     )
-    for name in (state.name for state in rule.states if state.per == "element" and not state.shape):
+    for name in (state.name for state in rule.states if state.is_like_the_parameter):
         states[name] = F.where(spared, old[name], states[name])
     updated = dict(states)
     if rule.observe:
@@ -68,10 +72,19 @@ def trace_rule(
     recorded = nodes.walk([*(each.value for each in stores), *terms.values()])
     specs += [*own, *([StateSpec(MASTER_STATE, weight.master)] if weight.master else [])]
     uses_matrices = any(found.op == "matrix" for found in recorded)
+    has_axes = named_axes(functions) or any(state.axis is not None for state in rule.states)
     reads_t = values["t"].node in recorded
     change = as_number(weight.as_stored(new_weight, seed) - old_weight)
     return Kernel(
-        weight, tuple(specs), tuple(stores), terms, average, change, uses_matrices, reads_t
+        weight,
+        tuple(specs),
+        tuple(stores),
+        terms,
+        average,
+        change,
+        uses_matrices,
+        has_axes,
+        reads_t,
     )
 
 

@@ -20,7 +20,8 @@ from ms_optim.language.symbols import Symbol, apply
 
 ZERO = constant(0.0)
 _LOGIC = {"and": nodes.both, "or": nodes.either}
-_WHOLE = ("dot", "across_ranks", "noise", "block_max", "matrix", "result")  # They keep their level.
+# They keep their level.
+_WHOLE = ("dot", "axis_sum", "across_ranks", "noise", "block_max", "matrix", "result")
 
 
 def specialized(program: Program, all_present: bool) -> Program:

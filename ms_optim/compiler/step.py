@@ -44,6 +44,7 @@ from ms_optim.compiler.spec import Row, Spec, TableSpec, Variant
 from ms_optim.compiler.spikes import moving_limit, zclip_limit
 from ms_optim.compiler.statistics import Outcome, Recorder
 from ms_optim.compiler.turns import OWN_TURN, in_turns
+from ms_optim.language.axes import Outline, outline_of
 from ms_optim.language.formats import rounded
 from ms_optim.language.functions import F, RuleFunctions, terms_of_totals
 from ms_optim.language.nodes import Level, Node, Slot
@@ -81,26 +82,24 @@ class _Gradient:
 def trace(spec: Spec) -> Program:
     """Record one call of the optimizer as stores to slots."""
     tracer = _Tracer(spec)
-    variants = list(dict.fromkeys(tensor.variant for tensor in spec.tensors))
-    kernel_of = {variant: index for index, variant in enumerate(variants)}
+    rates = [tracer.rate(row) for row in spec.settings]
+    asked = list(map(tracer.settings, spec.settings, rates))
+    own_rate = None if spec.rate is None else tracer.numbers.rate(spec.rate, None).node
+    settings = tuple({**row, **tracer.supplied(number)} for number, row in enumerate(asked))
+    (kernels, kernel_of_each), stores = tracer.kernels(), tracer.step_stores()
+    for column, table in enumerate(spec.tables, len(spec.tensors)):
+        stores += tracer.table_stores(table, settings[table.row], column)
     members = (
         Member(
-            kernel_of[each.variant],
+            number,
             each.row,
             zlib.crc32(each.name.encode()),
             each.shape,
             start=0,
             stop=math.prod(each.shape),
         )
-        for each in spec.tensors
+        for each, number in zip(spec.tensors, kernel_of_each)
     )
-    rates = [tracer.rate(row) for row in spec.settings]
-    asked = list(map(tracer.settings, spec.settings, rates))
-    own_rate = None if spec.rate is None else tracer.numbers.rate(spec.rate, None).node
-    settings = tuple({**row, **tracer.supplied(number)} for number, row in enumerate(asked))
-    kernels, stores = tuple(map(tracer.kernel, variants)), tracer.step_stores()
-    for column, table in enumerate(spec.tables, len(spec.tensors)):
-        stores += tracer.table_stores(table, settings[table.row], column)
     program = Program(
         kernels,
         tuple(tracer.numbers.scalars.values()),
@@ -231,7 +230,20 @@ class _Tracer:
             for name in self.spec.supplied
         }
 
-    def kernel(self, variant: Variant) -> Kernel:
+    def kernels(self) -> tuple[tuple[Kernel, ...], list[int]]:
+        """Trace each variant, and for each outline if it names axes. Give each tensor's number."""
+        kernels: list[Kernel] = []
+        numbers: dict[tuple[Variant, Outline | None], int] = {}
+        of_each = []
+        for tensor in self.spec.tensors:
+            general, own = (tensor.variant, None), (tensor.variant, outline_of(tensor.shape))
+            if general not in numbers and own not in numbers:
+                kernels.append(self.kernel(*own))
+                numbers[own if kernels[-1].names_axes else general] = len(kernels) - 1
+            of_each.append(numbers[general if general in numbers else own])
+        return tuple(kernels), of_each
+
+    def kernel(self, variant: Variant, outline: Outline) -> Kernel:
         step, applies = self.numbers.step, self.applies
         count = self.counters.count(read(UPDATES)) if variant.obeys_counters else read(UPDATES)
         values = {name: Symbol(setting(name)) for name in variant.numbers}
@@ -243,7 +255,16 @@ class _Tracer:
         spares_rows = None if variant.is_lazy and self.spec.accumulate > 1 else variant.is_lazy
         spared = read(GRADIENT) == UNTOUCHED if spares_rows else False
         kernel = trace_rule(
-            variant, values, gradient.value, applies, active, [COUNT], seed, sharded, spared
+            variant,
+            values,
+            gradient.value,
+            applies,
+            active,
+            [COUNT],
+            seed,
+            sharded,
+            spared,
+            outline,
         )
         counted = store(UPDATES, F.where(gradient.seen, count + 1, count), applies)
         kernel = extended(kernel, [counted, *gradient.stores], gradient.states)

@@ -105,7 +105,9 @@ def _backends(
     fused = fused_or_none(options["backend"], lambda: FusedBackend(program, weights, scalars))
     backend = PrimitiveBackend(program, weights, scalars) if fused is None else fused
     # A kernel can leave out a pass by itself, but ops run whatever their inputs hold.
-    has_ops = any(kernel.whole_tensors for kernel in program.kernels)
+    has_ops = any(
+        each.calls_matrix or (each.names_axes and fused is None) for each in program.kernels
+    )
     if options["accumulate"] == 1 or program.ranks > 1 or not has_ops:
         return backend, None
     return backend, type(backend)(without_update(program), weights, scalars, backend.layout)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import NoReturn, overload
 
 from ms_optim.language import nodes
-from ms_optim.language.nodes import Level, Node, node
+from ms_optim.language.axes import Axis, Outline, long_axes
+from ms_optim.language.nodes import Axes, Level, Node, node
 from ms_optim.language.symbols import Symbol, TraceError, Value, apply, as_number, as_truth
 
 
@@ -97,8 +98,9 @@ class RuleFunctions(Functions):
         [-3. -4.]
     """
 
-    def __init__(self, scope: Hashable, active: Node, sharded: bool) -> None:
+    def __init__(self, scope: Hashable, active: Node, sharded: bool, outline: Outline = ()) -> None:
         self._scope, self._active, self._sharded = scope, active, sharded
+        self._outline, self._named_axes = outline, False
         self._totals: dict[Node, Node] = {}
 
     @property
@@ -111,13 +113,33 @@ class RuleFunctions(Functions):
         share = node("dot", as_number(x), as_number(y), self._active, level=Level.TENSOR)
         return Symbol(node("across_ranks", share) if self._sharded else share)
 
-    def sum(self, x: Value) -> Symbol:
-        """The sum over the parameter."""
-        return self.dot(x, 1)
+    def sum(self, x: Value, axis: Axis | None = None) -> Symbol:
+        """The sum over the parameter, or for each element the sum along an axis through it.
 
-    def mean(self, x: Value) -> Symbol:
-        """The mean over the parameter."""
-        return self.sum(x) / self.maximum(self.size, 1)
+        `axis` is a number, or a tuple or slice of neighbouring ones. One that the parameter lacks
+        counts as a side of 1.
+        """
+        if axis is None:
+            return self.dot(x, 1)
+        total, _, repeated = self._sum_along(x, axis)
+        return total * _length(repeated)
+
+    def mean(self, x: Value, axis: Axis | None = None) -> Symbol:
+        """The mean over the parameter, or along an axis as for `F.sum`."""
+        if axis is None:
+            return self.sum(x) / self.maximum(self.size, 1)
+        total, summed, _ = self._sum_along(x, axis)
+        return total / _length(summed)
+
+    def _sum_along(self, x: Value, axis: Axis) -> tuple[Symbol, Axes, Axes]:
+        """The sum along the axes on which `x` varies, those axes, and the others of `axis`."""
+        self._named_axes, terms = True, as_number(x)
+        named = long_axes(axis, self._outline, terms.folded)
+        summed = named - terms.folded if nodes.is_element(terms) else nodes.NO_AXES
+        if summed:
+            form = nodes.Slot("", Level.ELEMENT, folded=terms.folded | summed, summed=summed)
+            terms = node("axis_sum", terms, self._active, attr=form, level=Level.ELEMENT)
+        return Symbol(terms), summed, named - summed
 
     def norm(self, x: Value) -> Symbol:
         """The L2 norm over the parameter."""
@@ -189,6 +211,10 @@ class RuleFunctions(Functions):
         return results[0] if like is None else results
 
 
+def _length(axes: Axes) -> Value:
+    return Symbol(node("length", attr=axes, level=Level.TENSOR)) if axes else 1.0
+
+
 def _slot_shaped_as(value: Symbol) -> nodes.Slot | None:
     found = value.node if isinstance(value, Symbol) else as_number(value)
     if found.level is Level.ELEMENT:
@@ -196,6 +222,16 @@ def _slot_shaped_as(value: Symbol) -> nodes.Slot | None:
     if found.level is not Level.MATRIX:
         raise TraceError("`like` takes values shaped as the parameter, or state with its own shape")
     return found.attr if found.op == "load" else found.args[0].attr.like[found.attr]
+
+
+def named_axes(functions: RuleFunctions) -> bool:
+    """Whether what was recorded holds only for parameters of one outline."""
+    return functions._named_axes
+
+
+def without_effects(functions: RuleFunctions) -> RuleFunctions:
+    """Return functions for a trial of a rule, whose totals the step does not count."""
+    return RuleFunctions(None, nodes.TRUE, False, functions._outline)
 
 
 def terms_of_totals(functions: RuleFunctions) -> dict[Node, Node]:

@@ -24,6 +24,8 @@ TRUTH_OPS = frozenset({"lt", "le", "eq", "and", "or", "not", "present"})
 
 V = TypeVar("V")
 Shape = tuple[int, ...]
+Axes = frozenset[int]
+NO_AXES: Axes = frozenset()
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,20 @@ class Slot:
     level: Level
     dtype: str = "float32"
     per_block: bool = False
-    shape: Callable[[Shape], Shape] | None = None  # Of a MATRIX slot, given its parameter's.
+    shape: Callable[[Shape], Shape] | None = None  # If it has its own, given its parameter's.
     temporary: bool = False  # Lives within one step.
+    folded: Axes = NO_AXES  # It has one number for all the elements along these; see axes.py.
+    summed: Axes = NO_AXES  # Those of them along which a store adds its elements up.
 
 
 class Node:
     """One operation. Equal expressions are one object, so identity is equality."""
 
-    __slots__ = ("__weakref__", "args", "attr", "level", "op")
+    __slots__ = ("__weakref__", "args", "attr", "folded", "level", "op")
 
     def __init__(self, op: str, args: tuple[Node, ...], attr: Any, level: Level) -> None:
         self.op, self.args, self.attr, self.level = op, args, attr, level
+        self.folded = _folded(op, args, attr) if level is Level.ELEMENT else NO_AXES
 
     @property
     def is_truth(self) -> bool:
@@ -52,6 +57,14 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.attr!r}>" if self.attr is not None else f"<{self.op}>"
+
+
+def _folded(op: str, args: tuple[Node, ...], attr: object) -> Axes:
+    """The axes along which an element value is the same."""
+    if isinstance(attr, Slot):
+        return attr.folded
+    varying = [arg.folded for arg in args if arg.level is Level.ELEMENT]
+    return frozenset.intersection(*varying) if varying and op != "block_max" else NO_AXES
 
 
 _interned: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()

@@ -50,6 +50,7 @@ class State:
         prefix: What precedes the parameter's name in checkpoints; `name + "."` by default.
         dtype: Of a per-tensor number: `"float64"`, `"float32"` or `"int32"`.
         when: It is kept only if the setting of this name is true, or this function of them all.
+        axis: It has one number for all elements along this axis or these, as `F.mean(x, axis)`.
 
     Examples:
         >>> def counting(F, p, g, seen, lr=0.1):
@@ -70,8 +71,15 @@ class State:
     prefix: str | None = None
     dtype: str = "float64"
     when: str | Callable[[Settings], bool] | None = None
+    axis: int | tuple[int, ...] | None = None
+
+    @property
+    def is_like_the_parameter(self) -> bool:
+        return self.per == "element" and self.shape is None and self.axis is None
 
     def __post_init__(self) -> None:
+        if self.axis is not None and (self.shape or self.per != "element"):
+            raise ValueError(f"state {self.name!r} has an axis, so leave out its shape and per")
         for field, allowed in (
             ("per", ("element", "tensor", "step")),
             ("compress", ("signed", "nonnegative", "never", "unsafe")),

@@ -5,13 +5,14 @@ from dataclasses import replace
 from numbers import Real
 from typing import Annotated
 
-from mindspore import Tensor, nn, ops
+from mindspore import nn
 
 from ms_optim.arguments import Beta, NonNegative, Params, Positive, Scheduled, Unpack
 from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Described, Functions, Scope, Settings, State, X
 from ms_optim.optimizers import drop_in
 from ms_optim.rules import stacks
+from ms_optim.rules.factored import averaged_sides, clipping_factor, over_root, root_mean_square
 from ms_optim.rules.moments import average
 from ms_optim.settings import checks
 from ms_optim.settings.declaration import NO_SETTING
@@ -20,7 +21,7 @@ from ms_optim.settings.declaration import NO_SETTING
 def _or_one_number(state: State, factored: bool) -> tuple[State, State]:
     """The stock class keeps one unused number in place of what a parameter does not need."""
     state = replace(state, prefix=f"{state.attribute}_")
-    unused = replace(state, shape=None, per="tensor", dtype="float32")
+    unused = replace(state, axis=None, per="tensor", dtype="float32")
     return (
         replace(state, when=lambda settings: settings["factored"] == factored),
         replace(unused, when=lambda settings: settings["factored"] != factored),
@@ -98,15 +99,8 @@ class AdaFactor(Optimizer, nn.AdaFactor):
         counters=(drop_in.StockCounter("step", "afactor_step", (1,)),),
     )
     states = (
-        *_or_one_number(
-            State("rows", attribute="exp_avg_sq_row", shape=lambda shape: shape[:-1]), True
-        ),
-        *_or_one_number(
-            State(
-                "columns", attribute="exp_avg_sq_col", shape=lambda shape: shape[:-2] + shape[-1:]
-            ),
-            True,
-        ),
+        *_or_one_number(State("rows", attribute="exp_avg_sq_row", axis=-1), True),
+        *_or_one_number(State("columns", attribute="exp_avg_sq_col", axis=-2), True),
         *_or_one_number(State("v", attribute="exp_avg_sq", compress="nonnegative"), False),
         State("exp_avg", when="has_first_moment"),
     )
@@ -132,39 +126,15 @@ class AdaFactor(Optimizer, nn.AdaFactor):
         if s.relative_step:
             lr = F.minimum(1e-6 * s.t if s.warmup_init else 1e-2, 1 / F.sqrt(s.t))
         if s.scale_parameter:
-            lr = lr * F.maximum(s.eps[1], _root_mean_square(F, p))
+            lr = lr * F.maximum(s.eps[1], root_mean_square(F, p))
         beta2, square = 1 - s.t**-s.decay_rate, g * g + s.eps[0]
         if s.factored:
-            inverse_root, s.rows, s.columns = F.matrix(
-                _factored, square, s.rows, s.columns, beta2, 1 - beta2, like=(g, s.rows, s.columns)
-            )
-            update = F.where(g == 0, 0, g * inverse_root)  # Infinite in an unused row and column.
+            s.rows, s.columns = averaged_sides(F, s.rows, s.columns, square, beta2)
+            update = over_root(F, g, s.rows, s.columns)
         else:
             s.v = average(s.v, square, beta2)
             update = g / F.sqrt(s.v)
-        update = lr / F.maximum(1, _root_mean_square(F, update) / s.clip_threshold) * update
+        update = lr * clipping_factor(F, update, s.clip_threshold) * update
         if s.has_first_moment:
             s.exp_avg = update = average(s.exp_avg, update, s.beta1)
         return p * (1 - lr * s.weight_decay) - update
-
-
-def _root_mean_square(F: Functions, x: X) -> X:
-    return F.norm(x) / F.sqrt(F.maximum(F.size, 1))
-
-
-def _factored(
-    square: Tensor, rows: Tensor, columns: Tensor, kept: Tensor, added: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Over the last two axes; any before them count separate matrices."""
-    height, width = square.shape[-2:]
-    matrices = square.reshape((-1, height, width))
-    rows = _averaged(rows, stacks.mean_along(matrices, 2), kept, added)
-    columns = _averaged(columns, stacks.mean_along(matrices, 1), kept, added)
-    tall, wide = rows.reshape((-1, height, 1)), columns.reshape((-1, 1, width))
-    # Roots come first: a row of zero gradients holds 1e-30, and a quotient of that underflows.
-    tall = ops.sqrt(stacks.mean_along(tall, 1)) / ops.sqrt(tall)
-    return stacks.product(tall, 1 / ops.sqrt(wide)).reshape(square.shape), rows, columns
-
-
-def _averaged(old: Tensor, new: Tensor, kept: Tensor, added: Tensor) -> Tensor:
-    return stacks.each_scaled(old, kept) + stacks.each_scaled(new.reshape(old.shape), added)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from mindspore import Tensor
-
-from ms_optim.language import Functions, X, nodes
+from ms_optim.language import Functions, X
+from ms_optim.language.functions import without_effects
 from ms_optim.language.rule import Rule, Scope, Settings, State, for_a_trial
 from ms_optim.language.symbols import as_number
 from ms_optim.rules.decay import effective_gradient, is_multiple_of, without_decoupled_decay
-from ms_optim.rules.stacks import for_each_row
 
 
 def modified(rule: Rule, settings: Settings) -> Rule:
@@ -41,10 +39,6 @@ def _maximizing(rule: Rule) -> Rule:
     return replace(rule, update=lambda F, p, g, s: rule.update(F, p, -g, s))
 
 
-def without_row_means(stack: Tensor) -> Tensor:
-    return stack - for_each_row(stack, stack.mean(tuple(range(2, stack.ndim))))
-
-
 def _centralized(rule: Rule) -> Rule:
     """Gradient centralization (Yong et al., 2020): each output unit's gradient gets zero mean.
 
@@ -52,11 +46,10 @@ def _centralized(rule: Rule) -> Rule:
     """
 
     def update(F: Functions, p: X, g: X, s: Scope) -> X:
-        # A trial with functions of its own, so that the step does not count its totals.
         trial = for_a_trial(s)
-        weight = rule.update(Functions(None, nodes.TRUE, False), p, g, trial)
+        weight = rule.update(without_effects(F), p, g, trial)
         whole = effective_gradient(weight, p, g, trial)
-        centered = F.matrix(without_row_means, whole)
+        centered = whole - F.mean(whole, slice(1, None))
         return rule.update(F, p, centered if whole is g else centered - s.weight_decay * p, s)
 
     return replace(rule, update=update)

@@ -99,7 +99,10 @@ def role_and_aliases(
     aliases = tuple(prefix for prefix, name in prefixes.items() if name == state.name)
     if state.name in recomputed:
         return Role.RECOMPUTED, aliases
-    return Role.LATE if state.when and not state.shape else Role.RULE, aliases
+    return (
+        Role.LATE if state.when and not state.shape and state.axis is None else Role.RULE,
+        aliases,
+    )
 
 
 @dataclass(frozen=True, eq=False)

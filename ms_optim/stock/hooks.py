@@ -15,7 +15,7 @@ from mindspore import nn, ops
 from ms_optim._mindspore import set_user_parameters
 from ms_optim.engine.engine import Engine
 from ms_optim.protocols import Parameter
-from ms_optim.rules.modifiers import without_row_means
+from ms_optim.rules.stacks import for_each_row
 from ms_optim.settings.checks import WrongKindError
 from ms_optim.stock.attributes import ABSENT, StockView
 
@@ -45,7 +45,9 @@ def overridden(cls: type) -> set[str]:
 
 
 def _centralized(applies: bool, gradient: ms.Tensor) -> ms.Tensor:
-    return without_row_means(gradient.expand_dims(0))[0] if applies else gradient
+    if not applies:
+        return gradient
+    return gradient - for_each_row(gradient, gradient.mean(tuple(range(1, gradient.ndim))))
 
 
 def _times(factor: float, gradient: ms.Tensor) -> ms.Tensor:

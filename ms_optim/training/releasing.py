@@ -53,7 +53,7 @@ class Releaser:
                 f"leave release_gradients out here: with MindSpore {ms.__version__}, ms_optim "
                 "cannot tell when the backward pass has finished with a weight"
             )
-        if any(kernel.whole_tensors for kernel in optimizer._engine.program.kernels):
+        if any(kernel.calls_matrix for kernel in optimizer._engine.program.kernels):
             warnings.warn(
                 f"with release_gradients=True, a step repeats its work on whole matrices for each "
                 f"of about {TURNS} batches of gradients; leave it out if time matters more",

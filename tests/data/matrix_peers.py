@@ -1,6 +1,6 @@
-"""Writes matrix_peers.npz: the weights that pytorch-optimizer's SOAP and Shampoo reach.
+"""Writes matrix_peers.npz: the weights that pytorch-optimizer's matrix methods reach.
 
-pip install --no-deps pytorch-optimizer==4.1.0
+pip install --no-deps pytorch-optimizer==4.1.1
 python -m tests.data.matrix_peers
 """
 
@@ -18,6 +18,7 @@ STEPS = 50
 NEAR_SQUARE = ((6, 6), (5, 6), (6, 6), (4, 3))
 ONE_LONG_SIDE = ((4, 12), (20, 5), (4, 12))
 WIDE = ((4, 12), (6, 9))
+STACKS = ((4, 3, 3, 2), (2, 5, 3), (1, 6), (3, 2, 1, 1), (1,), (5, 7))
 MIXED = ((5, 7), (9,), (5, 7), (12, 4))
 
 _SHAMPOO = {
@@ -78,6 +79,15 @@ CASES = {
         {**_SHAMPOO, "lr": 0.02, "betas": (0.9, 0.99), "graft_type": 1,
          "preconditioning_compute_steps": 10},
     ),
+    "came": ("CAME", {}, MIXED, {}),
+    "came-stacks": (
+        "CAME",
+        {"learning_rate": 0.01, "beta1": 0.8, "beta2": 0.9, "beta3": 0.95, "eps1": 1e-3,
+         "eps2": 1e-2, "clip_threshold": 0.5, "weight_decay": 0.1},
+        STACKS,
+        {"lr": 0.01, "betas": (0.8, 0.9, 0.95), "eps1": 1e-3, "eps2": 1e-2, "clip_threshold": 0.5,
+         "weight_decay": 0.1},
+    ),
 }  # fmt: skip
 
 
@@ -89,16 +99,14 @@ def stored(case):
 def _run(name, shapes, settings):
     import pytorch_optimizer
 
-    build = {"SOAP": pytorch_optimizer.SOAP, "Shampoo": pytorch_optimizer.ScalableShampoo}[name]
+    build = getattr(pytorch_optimizer, "ScalableShampoo" if name == "Shampoo" else name)
     return support.run_torch(lambda params: build(params, **settings), STEPS, shapes)[0]
 
 
 if __name__ == "__main__":
-    np.savez(
-        FIGURES,
-        **{
-            f"{case}/{index}": weight
-            for case, (name, _, shapes, theirs) in CASES.items()
-            for index, weight in enumerate(_run(name, shapes, theirs))
-        },
-    )
+    figures = dict(np.load(FIGURES))  # Only new cases are run.
+    for case, (name, _, shapes, theirs) in CASES.items():
+        if f"{case}/0" not in figures:
+            weights = _run(name, shapes, theirs)
+            figures.update({f"{case}/{index}": each for index, each in enumerate(weights)})
+    np.savez(FIGURES, **figures)

@@ -81,6 +81,12 @@ ROWS = [
         [("beta1", 1.0), ("shampoo_beta", 1.0), ("eps", 0.0), ("precondition_frequency", 0)],
     ),
     Row(
+        "CAME",
+        {"learning_rate": 0.02, "beta3": 0.9},
+        stored_peers("CAME"),
+        [("beta3", 1.0), ("eps1", -1.0), ("clip_threshold", 0.0)],
+    ),
+    Row(
         "AdaFactor",
         {"learning_rate": 0.03, "relative_step": False, "scale_parameter": False},
         [

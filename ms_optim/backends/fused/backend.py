@@ -40,6 +40,8 @@ def _calls(times: list[int]) -> str:
 def source_of(code: Code, device: devices.Device) -> str:
     start = preamble(device, {**code.sizes, "PREFETCH_BYTES": PREFETCH_BYTES, "TEAM": cuda.THREADS})
     driver = ("cuda_chunks.h", "cuda_launch.h") if device.is_cuda else ("cpu_launch.h",)
+    if code.names_axes:
+        driver += ("axes.h", "cuda_axes.h" if device.is_cuda else "cpu_axes.h")
     lines = [*start, *map(native_text, ("call.h", *driver)), *code.functions]
     for number, segment in enumerate(code.segments):
         kernels = [f"{kind}({times[0]}, {_calls(times)})" for kind, times in _stages(segment)]

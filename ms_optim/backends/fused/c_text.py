@@ -8,7 +8,7 @@ from importlib import resources
 
 from ms_optim import devices
 from ms_optim.backends.fused.compilers import FusedUnavailableError
-from ms_optim.language.nodes import Node
+from ms_optim.language.nodes import Axes, Node
 
 C_TYPES = {
     "float32": "float",
@@ -43,6 +43,10 @@ def literal(value: float | bool) -> str:
 def operation(found: Node, args: Iterable[str]) -> str:
     dtype = f"<{C_TYPES[found.attr]}>" if found.op == "round" else ""
     return f"op_{found.op}{dtype}({', '.join(args)})"
+
+
+def mask(axes: Axes) -> str:
+    return bin(sum(1 << axis for axis in axes))
 
 
 def block(head: str, lines: Iterable[str], tail: str = "") -> list[str]:

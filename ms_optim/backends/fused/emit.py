@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from ms_optim.backends.fused.c_text import C_TYPES, block, literal, operation
+from ms_optim.backends.fused.c_text import C_TYPES, block, literal, mask, operation
 from ms_optim.backends.fused.emit_pass import DoubleLoop, Loop
 from ms_optim.backends.walk import Part, Renderer, render
 from ms_optim.compiler.codecs import Weight
@@ -45,6 +45,7 @@ class Code(Renderer[str]):
         """`slots` are to have the first numbers."""
         self.scalars = [scalar.slot for scalar in program.scalars]
         self.shapes = {scalar.slot: scalar.shape for scalar in program.scalars}
+        self.names_axes = any(kernel.names_axes for kernel in program.kernels)
         self.segments = [Segment()]
         self.settings: dict[str, int] = {}
         self.totals = {total: number for number, total in enumerate(program.totals)}
@@ -188,13 +189,17 @@ class _KernelPart(_Scalars):
 
     def end(self, time: int, work: Work) -> None:
         lines = self.loop.lines() if self.loop else self.lines
+        if work.folded:
+            lines = block(f"on_lines(t, {mask(work.folded)}, LINES(t)", lines, ");")
         self.code.segment().stages[time] += block(f"if (t.kernel() == {self.kernel})", lines)
 
     def pointer(self, slot: Slot, is_written: bool) -> str:
-        """To the tensor's own run."""
+        """To the tensor's own run; or to the buffer, if the pass must find its lines there."""
         segment = self.code.segment()
         (segment.written if is_written else segment.read)[self.kernel, slot] = None
         run = "blocks" if slot.per_block else "elements" if self.loop else "number"
+        if self.loop and self.loop.is_indirect(slot):
+            run = "buffer"
         return f"t.{run}<{C_TYPES[slot.dtype]}>({number_of(slot, self.slots)})"
 
     def load(self, found: Node) -> str:
@@ -204,6 +209,8 @@ class _KernelPart(_Scalars):
             return self.kept(found, f"*{self.pointer(found.attr, False)}")
         if found.op == "setting":
             return self.kept(found, f"t.setting({number_of(found.attr, self.code.settings)})")
+        if found.op == "length":
+            return self.kept(found, f"Fold(t, {mask(found.attr)}, 0).length")
         if found.op == "dot":
             return self.kept(found, f"{self.value(found.args[2])} ? t.sum({self.sums[found]}) : 0")
         return self.kept(found, f"t.{found.op}()")

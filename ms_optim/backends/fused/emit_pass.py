@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from ms_optim.backends.fused.c_text import C_TYPES, block, operation
+from ms_optim.backends.fused.c_text import C_TYPES, block, mask, operation
 from ms_optim.compiler.passes import Sum, Work
 from ms_optim.compiler.program import GRADIENT, Store, is_external
 from ms_optim.language.nodes import TRUE, Node, Slot, is_element, load, walk
@@ -38,6 +38,7 @@ class Loop:
         self.per_block: dict[Node, str] = {}  # Late values that a block's elements share.
         self.carried: dict[Node, None] = {}  # From the early loop to the late one.
         self.sums: list[int] = []
+        self.axis_sums: dict[str, str] = {}  # Each one's declaration.
         self.put_off = _put_off(work)
 
     def hoisted(self, expression: str) -> str:
@@ -58,6 +59,22 @@ class Loop:
             return self.run(f"t.weights<{C_TYPES[slot.dtype]}>()")
         pointer = self.slot_pointer(slot, is_written)
         return self.hoisted(pointer) if slot.per_block else self.run(pointer)
+
+    def is_indirect(self, slot: Slot) -> bool:
+        """Whether the slot's values are not one for each of the pass's."""
+        return bool(slot.summed) or slot.folded != self.work.folded
+
+    def lines_of(self, slot: Slot, is_written: bool = False) -> str:
+        """Return what finds such a slot's values; see native/axes.h."""
+        kind, axes = ("PartialSums", slot.summed) if slot.summed else ("Spread", slot.folded)
+        gone = slot.folded - slot.summed if slot.summed else self.work.folded
+        fold, buffer = f"Fold(t, {mask(axes)}, {mask(gone)})", self.slot_pointer(slot, is_written)
+        return self.hoisted(f"{kind}<{C_TYPES[slot.dtype]}>(t, {fold}, {buffer})")
+
+    def axis_sum(self, slot: Slot) -> str:
+        name, kind = f"axis_sum{len(self.axis_sums)}", C_TYPES[slot.dtype]
+        self.axis_sums[name] = f"AxisSum<{kind}> {name}(t, {self.lines_of(slot, True)});"
+        return name
 
     def is_always(self, condition: Node) -> bool:
         return condition is TRUE or condition is self.work.active
@@ -85,6 +102,8 @@ class Loop:
         slot, needed = found.attr, self.work.needed[found]
         if slot == GRADIENT:
             value = f"{self.run('t.gradient()')}.load(i, n)"
+        elif self.is_indirect(slot):
+            value = f"{self.lines_of(slot)}.load(i, n)"
         elif slot.per_block:
             value = f"load_per_block({self.pointer(slot)}, i, n)"
         else:
@@ -117,27 +136,32 @@ class Loop:
 
     def store(self, store: Store) -> None:
         condition = "" if self.is_always(store.when) else f"if ({self.scalar(store.when)}) "
+        if self.late_values:  # A late load must still find the old value.
+            self.carry([store.value])
+        (self.late if self.late_values else self.early).append(condition + self.writing(store))
+
+    def writing(self, store: Store) -> str:
+        if store.slot.summed:
+            return f"{self.axis_sum(store.slot)}.add(i, n, {self.vector(store.value)});"
         pointer, value = self.pointer(store.slot, True), self.vector(store.value)
         if store.slot.dtype == "bfloat16" and store.value.op in _ROUNDED_TO_BFLOAT16:
             pointer = f"(exact_bfloat16*){pointer}"
         read = self.work.needed.get(load(store.slot), TRUE)
         if store.slot.per_block:
-            statement = f"store_per_block({pointer}, i, n, {value});"
-        elif store.slot.dtype == "float32" and not self.is_always(read):
+            return f"store_per_block({pointer}, i, n, {value});"
+        if store.slot.dtype == "float32" and not self.is_always(read):
             bypass = self.hoisted(f"!{self.scalar(read)} && t.may_bypass_cache({pointer})")
-            statement = f"store_unread({pointer} + i, n, {value}, {bypass});"
-        else:
-            statement = f"store({pointer} + i, n, {value});"
-        if self.late_values:  # A late load must still find the old value.
-            self.carry([store.value])
-        (self.late if self.late_values else self.early).append(condition + statement)
+            return f"store_unread({pointer} + i, n, {value}, {bypass});"
+        return f"store({pointer} + i, n, {value});"
 
     def lines(self) -> list[str]:
         return [
             f"if (!{self.value(self.work.active)}) return;",
             *(f"const auto {name} = {value};" for value, name in self.before.items()),
             *(f"Sum sum{number};" for number in self.sums),
+            *self.axis_sums.values(),
             *self.loops(),
+            *(f"{name}.finish();" for name in self.axis_sums),
             *(f"t.finish_sum({number}, sum{number});" for number in self.sums),
         ]
 
@@ -172,6 +196,8 @@ class DoubleLoop(Loop):
     def load(self, found: Node) -> str:
         if found.attr == GRADIENT:
             return self.define(found, f"{self.hoisted('t.gradient()')}.one(k)")
+        if self.is_indirect(found.attr):
+            return self.define(found, f"{self.lines_of(found.attr)}.one(k)")
         needed = self.vector(self.work.needed[found])
         return self.define(found, f"{needed} ? {self.pointer(found.attr)}[k] : 0.0")
 
@@ -186,10 +212,17 @@ class DoubleLoop(Loop):
 
     def store(self, store: Store) -> None:
         when, value = self.vector(store.when), self.vector(store.value)
-        self.early.append(f"if ({when}) {self.pointer(store.slot, True)}[k] = {value};")
+        if store.slot.summed:
+            self.early.append(f"{self.axis_sum(store.slot)}_terms[k - i] = {value};")
+        else:
+            self.early.append(f"if ({when}) {self.pointer(store.slot, True)}[k] = {value};")
 
     def loops(self) -> list[str]:
-        body = block("for (int64_t k = i; k < i + n; k++)", self.early)
+        body = [
+            *(f"double {name}_terms[LANES] = {{}};" for name in self.axis_sums),
+            *block("for (int64_t k = i; k < i + n; k++)", self.early),
+            *(f"{name}.add(i, n, {name}_terms);" for name in self.axis_sums),
+        ]
         return _elements("t.begin(), t.end()", body)
 
 

@@ -48,8 +48,8 @@ class _HostStep:
         code = Code(program)
         if code.segments[0].calls:
             raise ValueError(
-                "offload=True cannot serve a rule that works on whole matrices, as Muon or "
-                "grad_centralization do, since MindSpore's ops for that run on the GPU; "
+                "offload=True cannot serve a rule that works on whole matrices, as SOAP "
+                "does, since MindSpore's ops for that run on the GPU; "
                 "leave offload out, or give such parameters an optimizer of their own"
             )
         self._kernel = library.for_cpu(source_of(code, devices.CPU)).Segment0

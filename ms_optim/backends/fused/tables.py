@@ -10,12 +10,14 @@ import numpy as np
 
 from ms_optim.backends import memory
 from ms_optim.backends.fused.emit import Code, Segment
-from ms_optim.backends.layout import Layout
-from ms_optim.compiler.program import Program
+from ms_optim.backends.layout import Bucket, Layout
+from ms_optim.compiler.program import Member, Program
+from ms_optim.language.axes import around, folded_shape
 from ms_optim.language.nodes import Level, Slot
 
 CHUNK = 16384  # Elements. Fixed, because it decides the order in which sums are added.
-_HEADER_FIELDS, _TENSOR_FIELDS, _TENSOR_SUM_FIELDS = 3, 14, 2
+_LEAST_ROWS = 32  # In a chunk that sums columns, since it keeps a sum for each.
+_HEADER_FIELDS, _TENSOR_FIELDS, _TENSOR_SUM_FIELDS = 3, 15, 2
 _TABLES = 5  # The inputs that precede the scalars; see `Input` in native/call.h.
 
 Keys = list[tuple[int, Slot]]  # Buckets' slots.
@@ -23,7 +25,7 @@ Keys = list[tuple[int, Slot]]  # Buckets' slots.
 
 def shared(program: Program, code: Code) -> list[ms.Parameter]:
     """The tables that all segments use. The first has a row for each chunk."""
-    arrays = _chunks(program), _numbers(program, code), _workspace(program, code)
+    arrays = _chunks(program, code), _numbers(program, code), _workspace(program, code)
     return list(map(memory.buffer, arrays))
 
 
@@ -49,9 +51,20 @@ def inputs(
         *shared_tables,
         memory.buffer(memory.zeros(2 * count, "int64")),  # A GPU's copy of the addresses.
         *scalars,
-        *(layout.buckets[bucket].buffers[slot] for bucket, slot in kept),
+        *(_buffer(layout.buckets[bucket], slot, code) for bucket, slot in kept),
     ]
     return buffers, taken, made
+
+
+def _buffer(bucket: Bucket, slot: Slot, code: Code) -> ms.Parameter:
+    """The state's buffer, or else a new one for the lines that passes hand on."""
+    if slot not in bucket.buffers:
+        count = bucket.count(slot)
+        if slot.summed:  # As `PartialSums` in native/axes.h has them.
+            more_chunks = len(_chunk_starts(bucket.first, code)) - 1
+            count += len(bucket.members) * more_chunks * _columns(bucket.first, slot)
+        bucket.buffers[slot] = memory.buffer(memory.zeros(count, slot.dtype))
+    return bucket.buffers[slot]
 
 
 def _in_buckets(layout: Layout, used: Iterable[tuple[int, Slot]], temporary: bool) -> Keys:
@@ -60,19 +73,32 @@ def _in_buckets(layout: Layout, used: Iterable[tuple[int, Slot]], temporary: boo
         (bucket.index, slot)
         for bucket in layout.buckets
         for kernel, slot in used
-        if kernel == bucket.kernel and slot.temporary == temporary and bucket.count(slot)
+        if kernel == bucket.kernel and bucket.count(slot)
+        if (slot.temporary and not slot.folded) == temporary  # Lines are small enough to keep.
     ]
 
 
-def _chunk_counts(program: Program) -> list[int]:
-    return [-(-member.length // CHUNK) for member in program.members]
+def _columns(member: Member, slot: Slot) -> int:
+    """How many of a slot's sums advance side by side."""
+    return around(folded_shape(member.shape, slot.folded - slot.summed), slot.summed)[2]
 
 
-def _chunks(program: Program) -> np.ndarray:
+def _chunk_starts(member: Member, code: Code) -> range:
+    sums = (slot for slot in code.kernels[member.kernel].slots if slot.summed)
+    least = max([1, *(_LEAST_ROWS * _columns(member, slot) for slot in sums)])
+    return range(0, member.length, least + -least % CHUNK)
+
+
+def _chunk_counts(program: Program, code: Code) -> list[int]:
+    return [len(_chunk_starts(member, code)) for member in program.members]
+
+
+def _chunks(program: Program, code: Code) -> np.ndarray:
     rows = [
-        (index, begin, min(begin + CHUNK, member.length))
+        (index, begin, min(begin + starts.step, member.length))
         for index, member in enumerate(program.members)
-        for begin in range(0, member.length, CHUNK)
+        for starts in [_chunk_starts(member, code)]
+        for begin in starts
     ]
     return np.array(rows or [(0, 0, 0)], np.int64)
 
@@ -93,7 +119,7 @@ def _workspace(program: Program, code: Code) -> np.ndarray:
         1
         + sizes["STEP_VALUES"]
         + len(program.members) * (sizes["TENSOR_VALUES"] + _TENSOR_SUM_FIELDS * sizes["SUMS"])
-        + sum(_chunk_counts(program)) * sizes["SUMS"],
+        + sum(_chunk_counts(program, code)) * sizes["SUMS"],
         "float64",
     )
 
@@ -105,8 +131,8 @@ def _tensors(
     first_weight: int,
     inputs: Mapping[tuple[int, Slot], int],
 ) -> np.ndarray:
-    """The header, a row for each tensor, and for each bucket the input that holds each slot."""
-    members, counts = program.members, _chunk_counts(program)
+    """The header, a row for each tensor, each bucket's input for each slot, and the shapes."""
+    members, counts = program.members, _chunk_counts(program, code)
     bindings = [
         [inputs.get((bucket.index, slot), 0) for slot in code.kernels[bucket.kernel].slots]
         for bucket in layout.buckets
@@ -114,6 +140,8 @@ def _tensors(
     starts = list(
         accumulate(map(len, bindings), initial=_HEADER_FIELDS + _TENSOR_FIELDS * len(members))
     )
+    shapes = [[len(member.shape), *member.shape] for member in members]
+    shape_starts = list(accumulate(map(len, shapes), initial=starts[-1]))
     table = [len(members), sum(member.length for member in members), len(code.numbers)]
     for index, (member, place, first_chunk) in enumerate(
         zip(members, layout.places, accumulate(counts, initial=0))
@@ -133,5 +161,6 @@ def _tensors(
             place.block_offset,
             first_chunk,
             counts[index],
+            shape_starts[index],
         ]
-    return np.array(table + [number for bucket in bindings for number in bucket], np.int64)
+    return np.array(table + [number for row in (*bindings, *shapes) for number in row], np.int64)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import mindspore as ms
 
+from ms_optim import devices
 from ms_optim.backends import memory
 from ms_optim.backends.calls import Temporaries
 from ms_optim.backends.generated import sequence
@@ -17,7 +21,8 @@ from ms_optim.backends.primitive.columns import Columns
 from ms_optim.backends.primitive.elements import Elements
 from ms_optim.backends.primitive.step import StepOps
 from ms_optim.compiler.program import GRADIENT, PRESENT, Store, is_external
-from ms_optim.language.nodes import BLOCK, Level, Node, Slot, constant
+from ms_optim.language.axes import around, folded_shape
+from ms_optim.language.nodes import BLOCK, NO_AXES, Axes, Level, Node, Shape, Slot, constant
 
 
 class BucketColumns(Columns):
@@ -36,6 +41,8 @@ class BucketColumns(Columns):
             return self.rows_of("present", self.bucket.members)
         if found.op == "index":
             return self.tensor(self.bucket.members)
+        if found.op == "length":
+            return self.tensor([around(member.shape, found.attr)[1] for member in self.members])
         if found.op == "setting":
             rows = [member.row for member in self.members]
             values = [self.step.program.settings[row][found.attr] for row in rows]
@@ -73,8 +80,13 @@ class PieceElements(Elements):
         pieces: Sequence[Bucket],
         weights: Sequence[ms.Parameter],
         all_present: bool,
+        folded: Axes = NO_AXES,
     ) -> None:
         self.pieces, self.first, self.all_present = pieces, pieces[0].first, all_present
+        self.folded, self.on_lines = folded, partial(PieceElements, columns, pieces, weights)
+        if folded:
+            lines = folded_shape(self.first.shape, folded)
+            self.first = replace(self.first, shape=lines, stop=math.prod(lines))
         self.members = [index for piece in pieces for index in piece.members]
         self.weights = [weights[index] for index in self.members]
         self.temporaries, self.bucket_index = columns.temporaries, columns.bucket.index
@@ -83,12 +95,31 @@ class PieceElements(Elements):
         precision = columns.step.program.kernels[self.first.kernel].weight.precision
         super().__init__(columns, rows, shape, self.first.start, precision)
 
+    def without(self, axes: Axes) -> PieceElements:
+        return self.on_lines(self.all_present, axes) if axes else self
+
+    def stack_around(self, axes: Axes) -> Shape:
+        before, along, after = around(self.first.shape, axes)
+        return len(self.members) * before, along, after
+
+    def store(self, store: Store) -> None:
+        if not store.slot.summed:
+            return super().store(store)
+        terms, shape = self.full(store.value), self.stack_around(store.slot.summed)
+        sums = self.source.call(op.summed_in_the_middle, terms, shape, devices.current().is_host)
+        self.temporaries[self.bucket_index, store.slot] = sums
+        self.readers.append(sums)
+
     def holders(self, slot: Slot) -> list[ms.Parameter]:
         return self.weights if is_external(slot) else [each.buffers[slot] for each in self.pieces]
 
     def read_slot(self, slot: Slot) -> str:
         if slot.temporary:
-            return self.temporaries[self.bucket_index, slot]
+            value = self.temporaries[self.bucket_index, slot]
+            if slot.folded != self.folded:
+                shape = self.stack_around(slot.folded - self.folded)
+                value = self.source.call(op.spread_in_the_middle, self.in_turn(value), shape)
+            return self.source.call(op.reshape, value, self.shape) if slot.folded else value
         value = self.whole(slot)
         if slot.per_block:
             rows = self.source.call(formats.per_element, value, self.first.length)

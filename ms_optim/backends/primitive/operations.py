@@ -18,6 +18,7 @@ sum_along, square, tile = ops.ReduceSum(keep_dims=True), ops.Square(), ops.Tile(
 assign_add, sum_of_all, clamp = ops.AssignAdd(), ops.ReduceSum(), ops.clamp
 item = ops.Primitive("TupleGetItem")  # It compiles faster than `items[index]`.
 _or, unequal, _product = ops.LogicalOr(), ops.NotEqual(), ops.BatchMatMul()
+_sums = ops.BatchMatMul(transpose_a=True)
 _scatter, dot = ops.ScatterNdUpdate(), ops.MatMul(transpose_b=True)
 
 
@@ -67,6 +68,21 @@ def row_products(x: Tensor, y: Tensor) -> Tensor:
     """Of two matrices. On CPU, a Mul of float64 would keep 16 bytes of indices for each element."""
     count = x.shape[0]
     return reshape(_product(reshape(x, (count, 1, -1)), reshape(y, (count, -1, 1))), (count, 1))
+
+
+def summed_in_the_middle(x: Tensor, shape: Shape, on_host: bool) -> Tensor:
+    """Sum `x` along the second of three axes. On CPU a product is six times faster at that."""
+    x = reshape(x, shape)
+    return _sums(x, _ones((shape[0], shape[1], 1), x.dtype)) if on_host else sum_along(x, 1)
+
+
+def spread_in_the_middle(x: Tensor, shape: Shape) -> Tensor:
+    return tile(reshape(x, (shape[0], 1, shape[2])), (1, shape[1], 1))
+
+
+@ms.constexpr
+def _ones(shape: Shape, dtype: ms.dtype) -> Tensor:
+    return Tensor(np.ones(shape), dtype)
 
 
 def _stack_takes(shapes: Sequence[Shape], dtypes: Sequence[object]) -> bool:

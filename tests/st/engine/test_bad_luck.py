@@ -112,7 +112,7 @@ def test_a_gradient_that_is_part_of_a_weight_is_read_before_the_update(backend):
 
 
 @pytest.mark.parametrize("size", [1e12, 3e38])
-@pytest.mark.parametrize("name", ["SOAP", "Shampoo", "Muon", "AdaFactor"])
+@pytest.mark.parametrize("name", ["SOAP", "Shampoo", "Muon", "AdaFactor", "CAME"])
 def test_one_large_gradient_leaves_finite_weights(name, size, mode, backend):
     optimizer = getattr(ms_optim, name)(
         [parameter(np.eye(4))], skip_nonfinite=True, backend=backend

@@ -56,6 +56,8 @@ class Machine:
         if found.op == "power_sum":
             return np.sum(self.memory[None, found.attr[0]] ** found.attr[1])
         member = self.program.members[index]
+        if found.op == "length":
+            return np.prod([member.shape[axis] for axis in found.attr])
         facts = {"present": self.present[index], "size": member.size, "key": member.key}
         return {**facts, "index": index}[found.op]
 
@@ -67,7 +69,15 @@ class Machine:
     def dot(self, index, left, right, when):
         return np.broadcast_to(left * right, self.program.members[index].size).sum() if when else 0
 
+    def along(self, index, axes, terms):
+        """A folded value is held as all of its elements."""
+        shape = self.program.members[index].shape
+        whole = np.broadcast_to(terms, np.prod(shape)).reshape(shape)
+        return np.broadcast_to(whole.sum(tuple(axes), keepdims=True), shape).ravel()
+
     def write(self, index, store, value, when, at=None):
+        if store.slot.summed:
+            value, when = self.along(index, store.slot.summed, value), True
         if when and at is not None:
             self.memory[None, store.slot][int(at)] = np.squeeze(value)
         elif when:
@@ -88,6 +98,8 @@ class Machine:
                     return sum(value(term, i) for i, term in terms if term is not None)
                 if found.op == "dot":
                     return self.dot(index, *args[:3])
+                if found.op == "axis_sum":
+                    return self.along(index, found.attr.summed, args[0])
                 is_leaf = not args and found.op != "const"
                 return self.read(found, index) if is_leaf else self.compute(found, args)
 

@@ -5,7 +5,7 @@ struct Header { int64_t tensors, elements, settings_at; };
 
 struct Tensor {
   int64_t kernel, row, key, weight, gradient, bindings;
-  int64_t size, start, length, position, offset, block_offset, first_chunk, chunks;
+  int64_t size, start, length, position, offset, block_offset, first_chunk, chunks, shape;
 };
 
 struct Chunk { int64_t tensor, begin, end; };
@@ -72,6 +72,8 @@ struct Member {
 
   DEVICE int64_t kernel() const { return t.kernel; }
   DEVICE int64_t size() const { return t.size; }
+  DEVICE int64_t axes() const { return ((const int64_t*)c.data[TABLE])[t.shape]; }
+  DEVICE int64_t side(int axis) const { return ((const int64_t*)c.data[TABLE])[t.shape + 1 + axis]; }
   DEVICE int64_t key() const { return t.key; }
   DEVICE int64_t index() const { return &t - &c.tensor(0); }
   DEVICE int64_t start() const { return t.start; }

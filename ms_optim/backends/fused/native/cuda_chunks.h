@@ -7,8 +7,8 @@ struct Span {
   int8_t gradient = FLOAT32;
   Kind weights;
 
-  template <class... Runs>
-  DEVICE Span(const Member& t, Kind weights, Runs... runs) : begin(t.begin()), end(t.end()), weights(weights) {
+  template <class Part, class... Runs>
+  DEVICE Span(const Part& t, Kind weights, Runs... runs) : begin(t.begin()), end(t.end()), weights(weights) {
     (take_in(runs), ...);
   }
   template <class T> DEVICE void take_in(T* run) { is_aligned &= ::is_aligned(run + begin); }
