@@ -116,6 +116,18 @@ class Ranks:
         with self.waiting(task):
             return ops.AllGather()(ms.Tensor.from_numpy(row)).asnumpy().reshape(self.count, -1)
 
+    def gather_on_first(self, array: np.ndarray, task: str = "gathering") -> list[np.ndarray]:
+        """Return all ranks' arrays on rank 0. They have one shape. There is no roll call."""
+        words = _words(array.tobytes(), _in_words(array.nbytes))
+        if self.count == 1 or not devices.current().is_host:  # The GPU has no gather.
+            rows = list(self.gather(words, task))
+        else:
+            boxes = list(map(ms.Tensor.from_numpy, np.empty((self.count, words.size), np.int32)))
+            with self.waiting(task):
+                distributed.gather(ms.Tensor.from_numpy(words), boxes, 0)
+                rows = [box.asnumpy() for box in boxes]
+        return [] if self.own else [_shaped_as(array, x.tobytes()[: array.nbytes]) for x in rows]
+
     def broadcast(self, array: np.ndarray, root: int = 0) -> np.ndarray:
         """Return the array of `root`, whose shape all must know. There is no roll call."""
         if self.count == 1 or is_dry_run() or not array.size:
@@ -160,25 +172,14 @@ class Ranks:
             return [content]
         _say_goodbye_at_exit(self)
         doing, sizes, rows = self._roll_call(task, content)
-        if differing := unlike_the_first(doing):
-            raise RankError(
-                f"the ranks differ: rank 0 is {doing[0]}, but rank {differing[0]} is "
-                f"{doing[differing[0]]}; {_IN_STEP}"
-            )
+        require_one_task(doing)
         if max(sizes) > rows[0].nbytes:
             rows = self.gather(_words(content, _in_words(max(sizes))), task)
         return [row.view(np.uint8)[:size].tobytes() for row, size in zip(rows, sizes)]
 
     def _roll_call(self, task: str, content: bytes) -> tuple[list[str], Sequence[int], np.ndarray]:
         """Return each rank's task, the length of its content, and the start of that."""
-        message = _HEAD.pack(_MARK, task.encode(), len(content)) + content[:_ROLL_CALL_BYTES]
-        rows = self.gather(_words(message[:_ROLL_CALL_BYTES], _ROLL_CALL_BYTES // 4), task)
-        marks, tasks, sizes = zip(*(_HEAD.unpack_from(row.tobytes()) for row in rows))
-        doing = [
-            each.rstrip(b"\0").decode(errors="replace") if mark == _MARK else _ELSEWHERE
-            for mark, each in zip(marks, tasks)
-        ]
-        return doing, sizes, rows[:, _HEAD.size // 4 :]
+        return read_roll_call(self.gather(roll_call_message(task, content), task))
 
     def _stacked(self, task: str, values: np.ndarray | Sequence[float] | float) -> np.ndarray:
         own = np.asarray(values, np.float64)
@@ -204,6 +205,28 @@ class Ranks:
             for each in others if owner == self.own else ():
                 total += each
         return ms.Tensor.from_numpy(total)
+
+
+def roll_call_message(task: str, content: bytes) -> np.ndarray:
+    message = _HEAD.pack(_MARK, task.encode(), len(content)) + content[:_ROLL_CALL_BYTES]
+    return _words(message[:_ROLL_CALL_BYTES], _ROLL_CALL_BYTES // 4)
+
+
+def read_roll_call(rows: np.ndarray) -> tuple[list[str], Sequence[int], np.ndarray]:
+    marks, tasks, sizes = zip(*(_HEAD.unpack_from(row.tobytes()) for row in rows))
+    doing = [
+        each.rstrip(b"\0").decode(errors="replace") if mark == _MARK else _ELSEWHERE
+        for mark, each in zip(marks, tasks)
+    ]
+    return doing, sizes, rows[:, _HEAD.size // 4 :]
+
+
+def require_one_task(doing: Sequence[str]) -> None:
+    if differing := unlike_the_first(doing):
+        raise RankError(
+            f"the ranks differ: rank 0 is {doing[0]}, but rank {differing[0]} is "
+            f"{doing[differing[0]]}; {_IN_STEP}"
+        )
 
 
 def reduce_scatter_padded(parts: Sequence[ms.Tensor | None], own: int) -> ms.Tensor | None:
@@ -280,9 +303,13 @@ def is_dry_run() -> bool:
     return bool(os.environ.get("MS_SIMULATION_LEVEL"))
 
 
+def is_under_msrun() -> bool:
+    return "MS_ROLE" in os.environ
+
+
 def join() -> Ranks:
     """Meet the other ranks, if msrun started this process. Its scheduler never returns."""
-    if "MS_ROLE" in os.environ and not communication.GlobalComm.INITED:
+    if is_under_msrun() and not communication.GlobalComm.INITED:
         communication.init()
     return ranks_of_job()
 
