@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 import mindspore as ms
@@ -13,7 +15,7 @@ from mindspore import nn, ops
 from ms_optim._mindspore import own_parameters
 from ms_optim.backends import memory, transfer
 from ms_optim.cell.optimizer import Optimizer
-from ms_optim.checkpoints import shard_files
+from ms_optim.checkpoints import row_shares, shard_files
 from ms_optim.checkpoints.loading import Strictness
 from ms_optim.checkpoints.saved import StateError, Unread, require_match
 from ms_optim.checkpoints.shard_files import Part
@@ -98,31 +100,34 @@ def load_shards(
     """
     weights, strict = _weights(optimizer, network), checks.flag("strict", strict)
     optimizer._engine.averaging.refuse("loading weights")
-    with ranks_of_job().together("loading shards"), shard_files.read(Path(folder)) as saved:
-        state = {name: value for (section, name), value in saved.items() if section == _STATE}
-        strictness = Strictness.STRICT if strict else Strictness.LENIENT
-        loading = optimizer._prepare_loading(state, strictness, rename=rename)
-        met = {each.name: name for name, each in optimizer._engine.request.parameters}
-        names = {old: met.get(new, new) for old, new in (rename or {}).items()}
-        found = {
-            names.get(name, name): value
-            for (section, name), value in saved.items()
-            if section == _WEIGHTS
-        }
-        missing = [name for name in weights if name not in found]
-        unexpected = [name for name in found if name not in weights]
-        if strict:
-            receiver = "an optimizer without its `network`" if network is None else "the network"
-            # Earlier releases saved a sparse table only with its network.
-            needed = weights if network is not None else dict(optimizer._engine.request.parameters)
-            require_match([name for name in missing if name in needed], unexpected, receiver)
-        values = {
-            name: _fitted(name, found[name], weights[name]) for name in found.keys() & weights
-        }
-    with signals_held():
-        for name, value in values.items():
-            _overwrite(weights[name].init_data(), value)
-        loading.finish()
+    with contextlib.ExitStack() as files:
+        with ranks_of_job().together("loading shards"):
+            saved = files.enter_context(shard_files.read(Path(folder)))
+            state = {name: value for (section, name), value in saved.items() if section == _STATE}
+            strictness = Strictness.STRICT if strict else Strictness.LENIENT
+            loading = optimizer._prepare_loading(state, strictness, rename=rename)
+            met = {each.name: name for name, each in optimizer._engine.request.parameters}
+            names = {old: met.get(new, new) for old, new in (rename or {}).items()}
+            whole = {name: value for (section, name), value in saved.items() if section == _WEIGHTS}
+            found = {
+                names.get(x, x): value for x, value in (whole | row_shares.joined(saved)).items()
+            }
+            missing = [name for name in weights if name not in found]
+            unexpected = [name for name in found if name not in weights]
+            if strict:
+                receiver = (
+                    "an optimizer without its `network`" if network is None else "the network"
+                )
+                # Earlier releases saved a sparse table only with its network.
+                needed = (
+                    weights if network is not None else dict(optimizer._engine.request.parameters)
+                )
+                require_match([name for name in missing if name in needed], unexpected, receiver)
+            writes = [_checked(name, found[name], weights[name]) for name in found.keys() & weights]
+        with signals_held():
+            for write in writes:
+                write()
+            loading.finish()
     return loading.missing + missing, loading.unexpected + unexpected
 
 
@@ -154,17 +159,25 @@ def _parts(
                 yield Part((_STATE, key), entry.shape, entry.own.start, entry.read_own())
         elif is_first and not (isinstance(entry, DerivedEntry) and entry.attribute):
             yield Part((_STATE, key), listed.shape, 0, listed.asnumpy())
-    for name, parameter in weights.items() if is_first else ():
-        yield Part((_WEIGHTS, name), parameter.shape, 0, memory.to_numpy(parameter.init_data()))
+    for name, parameter in weights.items():
+        if share := row_shares.share_in(parameter):
+            yield from share.parts(name)
+        elif is_first:
+            yield Part((_WEIGHTS, name), parameter.shape, 0, memory.to_numpy(parameter.init_data()))
 
 
-def _fitted(name: str, value: Unread, parameter: ms.Parameter) -> np.ndarray:
+def _checked(name: str, value: Unread, parameter: ms.Parameter) -> Callable[[], None]:
+    """Read a saved value, and return the call that writes it to the Parameter."""
+    if share := row_shares.share_in(parameter):
+        share.check(name, value)
+        return partial(share.load, value)
     if value.shape != parameter.shape:
         raise StateError(f"{name!r} must have shape {parameter.shape}, got {value.shape}")
-    return value.whole()
+    return partial(_overwrite, parameter, value.whole())
 
 
 def _overwrite(parameter: ms.Parameter, value: np.ndarray) -> None:
+    parameter = parameter.init_data()
     if parameter.dtype in memory.DTYPE_NAMES:
         transfer.write(parameter, memory.from_float32(value, memory.DTYPE_NAMES[parameter.dtype]))
     else:

@@ -33,7 +33,7 @@ class Job:
 
 
 def launch(ranks, cases, folder, limit=900):
-    """`cases` maps a name to a function of `cases.py` and its keyword arguments."""
+    """`cases` maps a name to a function of `cases.py`, or "module:function", and its keywords."""
     (folder / "cases.json").write_text(json.dumps(cases))
     script = [str(Path(__file__).with_name("rank.py")), str(folder)]
     return Job(folder, ranks, msrun(ranks, script, folder, limit))

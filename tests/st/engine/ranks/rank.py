@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import pkgutil
 import sys
 from pathlib import Path
 
@@ -22,5 +23,6 @@ if __name__ == "__main__":
         ms.set_auto_parallel_context(
             parallel_mode=ms.ParallelMode.DATA_PARALLEL, gradients_mean=True
         )
-        result = getattr(cases, function)(**arguments)
+        case = pkgutil.resolve_name(function) if ":" in function else getattr(cases, function)
+        result = case(**arguments)
         (folder / f"{name}.{communication.get_rank()}.pickle").write_bytes(pickle.dumps(result))
