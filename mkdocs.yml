@@ -49,6 +49,7 @@ nav:
       - debugging.md
       - groups.md
       - schedules.md
+      - recipes.md
       - averaging.md
       - precision.md
       - memory.md

@@ -7,26 +7,20 @@ import functools
 import importlib
 import inspect
 import pkgutil
-import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
 
-from ms_optim import optimizers, schedules
+from mindspore import nn
+
+from ms_optim import optimizers
 from ms_optim.arguments import Params
 from ms_optim.cell.optimizer import Optimizer
-from ms_optim.settings import checks
-from ms_optim.settings.loss_scale import DynamicLossScale
+from ms_optim.config import recipe_groups, recipe_rates
+from ms_optim.config.values import is_list, look_up, value_of
+from ms_optim.language.rule import Settings
+from ms_optim.settings.groups import UnknownKeyError
+from ms_optim.settings.options import MODIFIERS, OPTIONS
 
-_Found = TypeVar("_Found")
-_NUMBER = re.compile(r"[+-]?((\d[\d_]*\.?\d*|\.\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE)
-_MAKERS: dict[str, Callable[..., object]] = {
-    "DynamicLossScale": DynamicLossScale,
-    **{
-        name: getattr(schedules, name)
-        for name in schedules.__all__
-        if inspect.isfunction(getattr(schedules, name))
-    },
-}
+_RECIPE_KEYS = (*recipe_groups.KEYS, *recipe_rates.KEYS, "lr", "betas")
 
 
 @functools.cache
@@ -57,57 +51,95 @@ def names() -> list[str]:
     return sorted(_classes(), key=str.lower)
 
 
-def create(name: str, params: Params, **options: object) -> Optimizer:
+def create(name: str, params: Params | nn.Cell, **options: object) -> Optimizer:
     """Build an optimizer from a name and settings, as a YAML or JSON file gives them.
 
     Args:
         name: One of `names()`. Case, underscores and hyphens do not matter.
-        params: A list of Parameters, or of groups. A group's `"rule"` may be a name too.
-        **options: The optimizer's arguments. Here and in groups, a string that spells a number is
-            that number, and a mapping with a `"name"` is that schedule or a `DynamicLossScale`.
+        params: A network, or a list of Parameters or of groups. A group's `"rule"` may be a name.
+        **options: The optimizer's arguments, and the keys of a recipe, which `docs/recipes.md`
+            lists. Here and in groups, a string that spells a number is that number, and a mapping
+            with a `"name"` is that schedule or a `DynamicLossScale`.
 
     Examples:
-        >>> w = ms.Parameter([1.0, -2.0], "w")
-        >>> rate = {"name": "linear", "start": "5e-1", "end": 0, "steps": "1e4"}
-        >>> opt = ms_optim.create("adamw", [w], learning_rate=rate)
+        >>> net = nn.Dense(2, 1)
+        >>> recipe = {"name": "adamw", "lr": "5e-1", "schedule": "linear", "no_decay": True}
+        >>> opt = ms_optim.create(params=net, total_steps=1000, **recipe)
         >>> type(opt).__name__, float(opt.get_lr())
         ('AdamW', 0.5)
     """
-    optimizer = _look_up("optimizer", name, _classes())
-    if isinstance(params, (list, tuple, Iterator)):
-        params = [_group(each, optimizer) if isinstance(each, Mapping) else each for each in params]
+    optimizer = class_named(name)
     build: Callable[..., Optimizer] = optimizer
-    return build(params, **_options(options, optimizer))
+    listed, arguments = arguments_for(optimizer, params, options)
+    return build(listed, **arguments)
 
 
-def _folded(name: str) -> str:
-    return re.sub(r"[-_\s]", "", name).lower()
+def class_named(name: object) -> type[Optimizer]:
+    return look_up("optimizer", name, _classes())
 
 
-def _look_up(what: str, name: object, known: Mapping[str, _Found]) -> _Found:
-    if not isinstance(name, str):
-        raise TypeError(f"the name of the {what} must be a str, got {name!r}")
-    by_folded = {_folded(each): each for each in known}
-    if _folded(name) not in by_folded:
-        close = difflib.get_close_matches(_folded(name), by_folded, n=1)
-        hint = checks.nearest(by_folded[close[0]] if close else "", known)
-        raise ValueError(f"there is no {what} {name!r}; {hint}")
-    return known[by_folded[_folded(name)]]
+def arguments_for(
+    optimizer: type[Optimizer], params: Params | nn.Cell, recipe: Settings
+) -> tuple[Params, Settings]:
+    """Turn a recipe into the `params` and the keywords of a class."""
+    _refuse_misspelled(recipe, optimizer)
+    course = recipe_rates.read_course(recipe, optimizer._declaration)
+    network = params if isinstance(params, nn.Cell) else None
+    listed = params if network is None else network.trainable_params()
+    listed = list(listed) if isinstance(listed, Iterator) else listed
+    listed = recipe_groups.grouped(listed, recipe, network)
+    if isinstance(listed, (list, tuple)):
+        listed = [
+            _group(each, optimizer, course) if isinstance(each, Mapping) else each
+            for each in listed
+        ]
+    given = {k: recipe[k] for k in recipe if k not in (*recipe_groups.KEYS, *recipe_rates.KEYS)}
+    if "lr" in given:
+        if "learning_rate" in given:
+            raise ValueError("'lr' and 'learning_rate' are one setting, so keep one")
+        given["learning_rate"] = given.pop("lr")
+    return listed, course.for_optimizer(_settings(given, optimizer, course.total_steps))
 
 
-def _group(group: Mapping[str, object], optimizer: type[Optimizer]) -> dict[str, object]:
+def _refuse_misspelled(recipe: Settings, optimizer: type[Optimizer]) -> None:
+    """The class names the nearest of its own arguments, but knows no key of a recipe."""
+    known = {*inspect.signature(optimizer.__init__).parameters, *OPTIONS, *MODIFIERS, *_RECIPE_KEYS}
+    for key in recipe:
+        close = [each for each in _RECIPE_KEYS if each.startswith(f"{key}_")]
+        close += difflib.get_close_matches(key.lower(), known, n=1)
+        if key not in known and close and close[0] in _RECIPE_KEYS:
+            raise UnknownKeyError(f"unknown argument {key!r}; did you mean {close[0]!r}?")
+
+
+def _group(group: Settings, optimizer: type[Optimizer], course: recipe_rates.Course) -> Settings:
+    if isinstance(group.get("rule"), str):
+        group = {**group, "rule": class_named(group["rule"])}
     rule = group.get("rule")
-    if isinstance(rule, str):
-        optimizer = _look_up("optimizer", rule, _classes())
-        group = {**group, "rule": optimizer}
-    return _options(group, optimizer)
+    if isinstance(rule, type) and issubclass(rule, Optimizer) and hasattr(rule, "_declaration"):
+        optimizer = rule
+    return course.for_group(_settings(group, optimizer, course.total_steps))
 
 
-def _options(given: Mapping[str, object], optimizer: type[Optimizer]) -> dict[str, object]:
+def _settings(given: Settings, optimizer: type[Optimizer], total_steps: int | None) -> Settings:
     def is_literal(name: str) -> bool:
         return name in ("params", "order_params", "name") or _takes_text(optimizer, name)
 
-    return {name: given[name] if is_literal(name) else _value(name, given[name]) for name in given}
+    settings = {k: v if is_literal(k) else value_of(k, v, total_steps) for k, v in given.items()}
+    if "betas" in settings and "betas" not in inspect.signature(optimizer.__init__).parameters:
+        betas = _betas(settings.pop("betas"), optimizer)
+        for twice in betas.keys() & settings:
+            raise ValueError(f"'betas' sets {twice!r}, which is given too; keep one")
+        settings.update(betas)
+    return settings
+
+
+def _betas(given: object, optimizer: type[Optimizer]) -> Settings:
+    names = [n for n in ("beta1", "beta2", "beta3") if n in optimizer._declaration.arguments]
+    if names[:2] != ["beta1", "beta2"]:
+        raise UnknownKeyError(f"{optimizer.__name__} has no pair of betas, so it takes no 'betas'")
+    if not is_list(given) or not 2 <= len(given) <= len(names):
+        raise ValueError(f"betas must be a list, [{', '.join(names)}], got {given!r}")
+    return dict(zip(names, given))
 
 
 def _takes_text(optimizer: type[Optimizer], name: str) -> bool:
@@ -117,26 +149,3 @@ def _takes_text(optimizer: type[Optimizer], name: str) -> bool:
     except (KeyError, TypeError, ValueError):
         return False
     return True
-
-
-def _value(name: str, value: object) -> object:
-    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
-        number = float(value.replace("_", ""))
-        return int(number) if number.is_integer() and abs(number) < 2**53 else number
-    if type(value) is list or type(value) is tuple:
-        return type(value)(_value(name, each) for each in value)
-    return _made(name, value) if isinstance(value, Mapping) else value
-
-
-def _made(name: str, description: Mapping[str, object]) -> object:
-    arguments = {key: _value(key, value) for key, value in description.items() if key != "name"}
-    if "name" not in description:
-        raise ValueError(f"{name} needs the key 'name', to say which schedule, got {description!r}")
-    maker = _look_up("schedule", description["name"], _MAKERS)
-    known = inspect.signature(maker).parameters
-    for key in arguments.keys() - known.keys():
-        raise TypeError(f"{name}: {maker.__name__} takes no {key!r}; {checks.nearest(key, known)}")
-    try:
-        return maker(**arguments)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{name}: {error}") from None

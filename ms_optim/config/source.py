@@ -1,4 +1,4 @@
-"""From a file as an editor saved it to protobuf's tokens, each with its line."""
+"""From a file as an editor saved it to its text, and to protobuf's tokens with their lines."""
 
 from __future__ import annotations
 
@@ -35,8 +35,13 @@ class Source:
     def located(self, line: int, remark: str) -> str:
         return f"{self.name}, line {line}: {remark}"
 
+    @property
+    def visible_text(self) -> str:
+        """The text without invisible marks, and with one kind of line end."""
+        return _LINE_END.sub("\n", self.text.translate(_INVISIBLE))
+
     def tokens(self) -> Iterator[Token]:
-        for number, line in enumerate(_LINE_END.split(self.text.translate(_INVISIBLE)), 1):
+        for number, line in enumerate(self.visible_text.split("\n"), 1):
             words = _words(line)
             if any(word == "\\" or is_unclosed(word) for word in words):
                 # A Windows folder such as "C:\data\" has escaped its own closing quote.
@@ -63,7 +68,7 @@ def from_text(text: str | bytes, name: str = "<text>") -> Source:
     if len(text) > MAX_BYTES:
         raise ValueError(
             f"{name} is larger than the limit of {MAX_BYTES:,} bytes for a config; "
-            "check that it is a pipeline.config"
+            "check that it is the right file"
         )
     return Source(name, text if isinstance(text, str) else _decoded(text))
 

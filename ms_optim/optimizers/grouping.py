@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import mindspore as ms
 from mindspore import nn
@@ -21,6 +21,7 @@ from ms_optim.settings import checks
 from ms_optim.settings.groups import LR_SCALE, as_dicts
 
 Groups = list[Settings]
+Layer: TypeAlias = str | nn.Cell | list[ms.Parameter]
 _Kind = TypeVar("_Kind")
 _NO_DECAY = {"weight_decay": 0.0}
 _SHOWN = 6
@@ -54,7 +55,7 @@ def group_by_name(params: Params, settings: Mapping[str, Settings]) -> Groups:
     for pattern in checks.patterns("settings", list(settings)):
         if "params" in settings[pattern]:
             raise ValueError(f"the settings of {pattern!r} cannot hold 'params'")
-        free = [each for each in _matching(pattern, parameters) if id(each) not in chosen]
+        free = [each for each in matching(pattern, parameters) if id(each) not in chosen]
         if not free:
             raise ValueError(f"all that {pattern!r} matches goes to earlier patterns; put it first")
         chosen.update(dict.fromkeys(map(id, free), pattern))
@@ -83,13 +84,13 @@ def group_no_decay(params: Params, also: str | Sequence[str] = ()) -> Groups:
     named = {
         id(each)
         for pattern in checks.patterns("also", also)
-        for each in _matching(pattern, parameters)
+        for each in matching(pattern, parameters)
     }
     named |= {id(each) for each in parameters if len(_weights(each).shape) < 2}
     return _split(groups, parameters, lambda each: id(each) in named, {True: _NO_DECAY})
 
 
-def group_by_depth(params: Params, layers: Iterable[str | nn.Cell], decay: float) -> Groups:
+def group_by_depth(params: Params, layers: Iterable[Layer], decay: float) -> Groups:
     """Layer-wise rate decay: the further a layer is from the output, the lower its rate.
 
     The last of `layers` gets `decay` times the rate, the one before it `decay ** 2`, and so on.
@@ -98,7 +99,8 @@ def group_by_depth(params: Params, layers: Iterable[str | nn.Cell], decay: float
 
     Args:
         params: Parameters, or groups of them.
-        layers: From input to output: Cells, or regular expressions to search for in each name.
+        layers: From input to output: Cells, lists of Parameters, or regular expressions to search
+            for in each name.
         decay: The factor from one layer to the one before it.
 
     Raises:
@@ -136,12 +138,15 @@ def group_by_depth(params: Params, layers: Iterable[str | nn.Cell], decay: float
 def _parameters_of(name: str, layer: object, parameters: list[ms.Parameter]) -> list[ms.Parameter]:
     if isinstance(layer, str):
         advice = "; name a frozen layer by its Cell"
-        return _matching(checks.patterns(name, layer)[0], parameters, advice)
-    if not isinstance(layer, nn.Cell):
-        raise TypeError(f"{name} must be a Cell or a regular expression, got {layer!r}")
-    own = {id(_weights(each)) for each in layer.get_parameters()}
+        return matching(checks.patterns(name, layer)[0], parameters, advice)
+    held = list(layer.get_parameters()) if isinstance(layer, nn.Cell) else layer
+    if not isinstance(held, list) or not all(isinstance(each, ms.Parameter) for each in held):
+        raise TypeError(
+            f"{name} must be a list of Parameters, a Cell or a regular expression, got {layer!r}"
+        )
+    own = {id(_weights(each)) for each in held}
     found = [each for each in parameters if id(_weights(each)) in own]
-    if not found and (not own or layer.trainable_params()):
+    if not found and (not own or any(each.requires_grad for each in held)):
         raise ValueError(f"{name}, a {type(layer).__name__}, holds none of the parameters")
     return found
 
@@ -151,7 +156,7 @@ def _weights(parameter: ms.Parameter) -> ms.Parameter:
     return parameter if table is None else table.weights
 
 
-def _matching(pattern: str, parameters: list[ms.Parameter], advice: str = "") -> list[ms.Parameter]:
+def matching(pattern: str, parameters: list[ms.Parameter], advice: str = "") -> list[ms.Parameter]:
     found = [each for each in parameters if any(re.search(pattern, n) for n in names_of(each))]
     if not found:
         names = ", ".join(repr(_weights(each).name) for each in parameters[:_SHOWN])

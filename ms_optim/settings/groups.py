@@ -140,6 +140,10 @@ def read_group(
     entry: object, number: int, declaration: Declaration, defaults: Settings, shares_decay: bool
 ) -> Group:
     where, given = f"group {number}", _as_dict(entry, number)
+    if not isinstance(title := given.get("name"), str | None):
+        raise checks.WrongKindError(f"the name of {where} must be text, got {title!r}")
+    if title is not None:
+        where += f" ({title})"
     own = {name: value for name, value in given.items() if name not in _STRUCTURE}
     if "learning_rate" in own:
         if "lr" in own:
@@ -182,8 +186,6 @@ def read_group(
     is_relative = "lr" not in own
     if scale != 1:
         own["lr"] = settings["lr"] = _scaled(settings["lr"], scale)
-    if not isinstance(title := given.get("name"), str | None):
-        raise checks.WrongKindError(f"the name of {where} must be text, got {title!r}")
     facts = frozenset(own), True, other, is_relative, title
     return Group(number, given["params"], declaration, settings, *facts)
 

@@ -43,6 +43,8 @@ def run(name, source, folder, monkeypatch):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if samples(p.read_text())], ids=lambda p: p.name)
 def test_samples_run(page, tmp_path, monkeypatch):
+    for text, name in re.findall(r"(?ms)^```yaml\n(# (\S+)\n.*?)^```", page.read_text()):
+        (tmp_path / name).write_text(text)  # A YAML sample that starts with a file's name.
     run(page.stem, samples(page.read_text()), tmp_path, monkeypatch)
 
 

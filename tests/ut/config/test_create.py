@@ -80,7 +80,7 @@ def test_a_pattern_of_digits_stays_a_pattern():
         ("sgd", {"learning_rate": "0,1"}, TypeError, "must be a number, got '0,1'"),
         ("sgd", {"learning_rate": "-1e-3"}, ValueError, "got -0.001"),
         ("sgd", {"accumulate": "2.5"}, TypeError, "must be an integer, got 2.5"),
-        ("sgd", {"lr": "1e-3"}, TypeError, "did you mean 'learning_rate'"),
+        ("sgd", {"lr": "1e-3", "learning_rate": 1}, ValueError, "one setting, so keep one"),
         ("sgd", {"learning_rate": {"peak": 1}}, ValueError, "learning_rate needs the key 'name'"),
         ("sgd", {"momentum": {"name": "linaer"}}, ValueError, "did you mean 'linear'"),
         ("sgd", {"momentum": {"name": "constant", "valu": 1}}, TypeError, "did you mean 'value'"),
