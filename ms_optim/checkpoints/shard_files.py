@@ -131,7 +131,7 @@ def _last_complete(folder: Path) -> tuple[int, list[int]]:
         warnings.warn(
             f"the save {saves[max(saves)]} was cut off; loading the last complete one",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
     return number, sizes
 
