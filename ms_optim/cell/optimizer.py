@@ -75,6 +75,7 @@ class Optimizer(hooks.StockOptimizer):
         clip_norm: Scale all gradients down to this global L2 norm. It implies `skip_nonfinite`.
         clip_value: Limit each element of the gradients to plus or minus this, after `clip_norm`.
         accumulate: Update once in this many calls, with the mean gradient.
+        accumulate_dtype: How their sum is stored: `"float32"`, or `"bfloat16"` in half the memory.
         loss_scale: A number that the gradients are divided by, or a `DynamicLossScale`.
         skip_nonfinite: Drop an update whose gradients hold inf or NaN, and count it in
             `opt.skipped_steps`. After 100 in a row, not counting those that lower a dynamic loss

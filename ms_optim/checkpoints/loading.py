@@ -244,7 +244,8 @@ def _fit_window(
     names = (engine.request.parameters[at][0] for at in engine.tables if at in found.resumed)
     drops_rows = calls and any(WINDOW_PREFIX + name not in saved for name in names)
     if found.resumed:
-        found.reset += [entry for entry in sums if drops_rows or entry not in found.arrays]
+        is_kept = saved.is_ours and not drops_rows
+        found.reset += [entry for entry in sums if not (is_kept and entry.key in saved)]
         if drops_rows or not calls:
             scalars[_CALLS] = np.zeros((), np.int32)
     if drops_rows:

@@ -89,6 +89,7 @@ class Variant:
     dtype: str = "float32"
     master_bits: int | None = None
     state_dtype: str = "float32"
+    accumulate_dtype: str = "float32"
     is_lazy: bool = False  # It spares the rows that a RowTensor gradient leaves out.
     obeys_counters: bool = False  # Writing a stock counter sets its count of updates.
 

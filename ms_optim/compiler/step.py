@@ -60,9 +60,9 @@ _OWN_SQUARES = StateSpec(State("", prefix="ms_optim.squares."), Plain(OWN_SQUARE
 _SEEN = Slot("seen", Level.TENSOR, "int32")  # Whether it has had a gradient in this window.
 
 
-def window_states(precision: str = "float32") -> tuple[StateSpec, StateSpec]:
+def window_states(dtype: str = "float32") -> tuple[StateSpec, StateSpec]:
     return (
-        StateSpec(State("accumulated"), Plain(Slot("accumulated", Level.ELEMENT, precision))),
+        StateSpec(State("accumulated"), Plain(Slot("accumulated", Level.ELEMENT, dtype))),
         StateSpec(State("accumulated_any"), Plain(_SEEN)),
     )
 
@@ -121,6 +121,11 @@ def _at_run_time(number: float) -> Symbol:
     return F.abs(number)
 
 
+def _window_dtype(variant: Variant) -> str:
+    """Return the dtype in which a tensor's gradients are accumulated."""
+    return "float64" if variant.dtype == "float64" else variant.accumulate_dtype
+
+
 class _Tracer:
     def __init__(self, spec: Spec) -> None:
         precisions = {precision_of(tensor.variant.dtype) for tensor in spec.tensors}
@@ -143,7 +148,11 @@ class _Tracer:
         if spec.accumulate > 1:
             self.mean_factor = self.mean_factor / (self.calls + 1 - self.padding)
         self.clip_factor: Value = 1.0
-        self.gradients = {each: self.trace_gradient(each) for each in {"float32", *precisions}}
+        self.seed = (
+            Symbol(TENSOR_KEY) + self.numbers.step * 1664525 + _at_run_time(spec.seed % 2**32)
+        )
+        dtypes = {"float32", *(_window_dtype(tensor.variant) for tensor in spec.tensors)}
+        self.gradients = {each: self.trace_gradient(each) for each in dtypes}
         self.applies = self.closes & self.finite & ~self.is_spike
         if spec.takes_vetoes:
             self.veto = self.numbers.scalar("veto", "int32", is_saved=False)
@@ -153,20 +162,20 @@ class _Tracer:
             columns = len(spec.tensors) + len(spec.tables)
             self.recorder = Recorder(self.numbers, columns, self.closes, spec.ranks > 1)
 
-    def trace_gradient(self, precision: str) -> _Gradient:
+    def trace_gradient(self, dtype: str) -> _Gradient:
         spec = self.spec
         gradient, seen = read(GRADIENT) * (1 / self.scale), Symbol(PRESENT)
         stores: list[Store] = []
-        states: tuple[StateSpec, ...] = window_states(precision) if spec.accumulate > 1 else ()
+        states: tuple[StateSpec, ...] = window_states(dtype) if spec.accumulate > 1 else ()
         if states:
             accumulated = states[0].codec.decode()
             # An inf stays in the sum, so one check at the window's end covers all its calls.
             gradient = F.where(self.calls > 0, accumulated + gradient, gradient)
             seen = seen | (read(_SEEN) > 0)
-            stores = [
-                store(accumulated, F.where(self.closes, 0, gradient)),
-                store(_SEEN, seen & ~self.closes),
-            ]
+            # Each call of a window rounds with noise of its own.
+            seed = self.seed + (self.calls + 1) * 22695477
+            writes = states[0].codec.encode(F.where(self.closes, 0, gradient), seed)
+            stores = [*(store(*each) for each in writes), store(_SEEN, seen & ~self.closes)]
             gradient = gradient / (self.calls + 1 - self.padding)
         functions = RuleFunctions("gradients", (self.closes & seen).node, spec.ranks > 1)
         if spec.needs_norm:
@@ -248,8 +257,7 @@ class _Tracer:
         count = self.counters.count(read(UPDATES)) if variant.obeys_counters else read(UPDATES)
         values = {name: Symbol(setting(name)) for name in variant.numbers}
         values.update(t=count + 1, global_step=step)
-        seed = Symbol(TENSOR_KEY) + step * 1664525 + _at_run_time(self.spec.seed % 2**32)
-        gradient = self.gradients[precision_of(variant.dtype)]
+        gradient = self.gradients[_window_dtype(variant)]
         active, sharded = applies & gradient.seen, self.spec.ranks > 1
         # Untouched rows carry a sentinel, which accumulation would destroy.
         spares_rows = None if variant.is_lazy and self.spec.accumulate > 1 else variant.is_lazy
@@ -261,7 +269,7 @@ class _Tracer:
             applies,
             active,
             [COUNT],
-            seed,
+            self.seed,
             sharded,
             spared,
             outline,

@@ -55,6 +55,7 @@ class OptionsButLossScale(_Modifiers, total=False):
     clip_norm: Annotated[Scheduled | None, _LIMIT, None]
     clip_value: Annotated[Scheduled | None, _LIMIT, None]
     accumulate: Annotated[int, integer(at_least=1), 1]
+    accumulate_dtype: Annotated[str, one_of("float32", "bfloat16"), "float32"]
     skip_nonfinite: Annotated[bool, flag, False]
     skip_spikes: Annotated[bool, flag, False]
     skip_norm: Annotated[Scheduled | None, _LIMIT, None]
@@ -101,6 +102,8 @@ def read_options(given: Settings) -> Settings:
     has_limit = any(options[name] != OPTIONS[name].default for name in NORM_LIMITS)
     if has_limit or isinstance(options["loss_scale"], DynamicLossScale):
         options["skip_nonfinite"] = True
+    if options["accumulate_dtype"] != "float32" and options["accumulate"] == 1:
+        raise ValueError("accumulate_dtype needs accumulate, the number of calls for each update")
     if options["master_bits"] != 32 and not options["master_weights"]:
         raise ValueError("master_bits=24 needs master_weights=True; leave one of the two out")
     if options["offload"] and devices.current().is_host:

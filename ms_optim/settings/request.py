@@ -254,11 +254,13 @@ def _variant_for(request: Request, position: int) -> Variant:
     if dtype == "float64":
         _check_float64(name, {**options, **settings})
     has_master = dtype in ("float16", "bfloat16") and options["master_weights"]
+    is_large = parameter.size >= SMALLEST_COMPRESSED
     return replace(
         variant,
         dtype=dtype,
         master_bits=options["master_bits"] if has_master else None,
-        state_dtype=settings["state_dtype"] if parameter.size >= SMALLEST_COMPRESSED else "float32",
+        state_dtype=settings["state_dtype"] if is_large else "float32",
+        accumulate_dtype=options["accumulate_dtype"] if is_large else "float32",
         is_lazy=settings[lazy] if isinstance(lazy, str) else lazy,
         obeys_counters=not request.has_own_rule(position),
     )
@@ -325,6 +327,8 @@ def _check_float64(name: str, options: Settings) -> None:
         raise ValueError(
             f"{name!r} is float64, and so is its state; leave state_dtype out for that parameter"
         )
+    if options["accumulate_dtype"] != "float32":
+        raise ValueError(f"{name!r} is float64, and so is its sum; leave accumulate_dtype out")
     if options["shard"]:
         raise ValueError(
             f"shard=True cannot gather {name!r}, since MindSpore's collectives lack float64; "
