@@ -3,6 +3,7 @@
 from ms_optim import arguments, config, language, schedules, sparse, torch_style
 from ms_optim.backends.fused.compilers import FusedUnavailableError
 from ms_optim.cell.optimizer import Optimizer
+from ms_optim.config.footprint import Footprint, estimate
 from ms_optim.config.registry import create, names
 from ms_optim.engine.history import Attempt, Statistics
 from ms_optim.language.rule import State
@@ -55,6 +56,7 @@ __all__ = [
     "Adan",
     "Attempt",
     "DynamicLossScale",
+    "Footprint",
     "FusedUnavailableError",
     "Lamb",
     "LazyAdam",
@@ -79,6 +81,7 @@ __all__ = [
     "arguments",
     "config",
     "create",
+    "estimate",
     "from_rule",
     "group_by_depth",
     "group_by_name",

@@ -134,6 +134,21 @@ def _can_be_alone(member: Member) -> bool:
     return 0 < member.length == member.size and 0 < len(member.shape) <= _MOST_AXES
 
 
+def into_buckets(program: Program) -> tuple[list[Bucket], list[Place]]:
+    """Return the buckets, with no buffers yet, and each tensor's place in them."""
+    buckets: list[Bucket] = []
+    places: list[Place] = []
+    filling: dict[Hashable, Bucket] = {}
+    for index, member in enumerate(program.members):
+        stacked = program.kernels[member.kernel].whole_tensors
+        key = (member.kernel, stacked and member.form)
+        if key not in filling:
+            filling[key] = Bucket(len(buckets), member.kernel, member, stacked)
+            buckets.append(filling[key])
+        places.append(filling[key].add(index, member))
+    return buckets, places
+
+
 class Layout:
     """Buckets and their buffers.
 
@@ -145,16 +160,7 @@ class Layout:
         self, program: Program, alone_from: Sequence[int] | None = None, stays_on_host: bool = False
     ) -> None:
         self._members, self._stays_on_host = program.members, stays_on_host
-        self.buckets: list[Bucket] = []
-        self.places: list[Place] = []
-        filling: dict[Hashable, Bucket] = {}
-        for index, member in enumerate(program.members):
-            stacked = program.kernels[member.kernel].whole_tensors
-            key = (member.kernel, stacked and member.form)
-            if key not in filling:
-                filling[key] = Bucket(len(self.buckets), member.kernel, member, stacked)
-                self.buckets.append(filling[key])
-            self.places.append(filling[key].add(index, member))
+        self.buckets, self.places = into_buckets(program)
         as_bits = alone_from is not None and not devices.current().has_bfloat16_ops
         for bucket in self.buckets:
             if alone_from is not None and not bucket.stacked:

@@ -44,6 +44,10 @@ def numpy_dtype(dtype: str) -> np.dtype:
     return np.dtype(dtype)
 
 
+def bytes_of(count: int, dtype: str) -> int:
+    return count * numpy_dtype(held_as(dtype)).itemsize
+
+
 def zeros(shape: int | Shape, dtype: str) -> np.ndarray:
     """Aligned to a cache line. Pages that nothing writes to cost no memory."""
     kind = numpy_dtype(held_as(dtype))

@@ -14,7 +14,7 @@ from mindspore import nn, ops
 
 from ms_optim import devices
 from ms_optim._mindspore import call_eagerly, own_parameters
-from ms_optim.cell import assignment
+from ms_optim.cell import assignment, thawing
 from ms_optim.cell.copying import Packed, blank
 from ms_optim.cell.declaring import read_declaration
 from ms_optim.checkpoints import loading
@@ -124,6 +124,7 @@ class Optimizer(hooks.StockOptimizer):
     _engine: Engine
     _state: Listing
     _step: GuardedStep
+    _is_building = False
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -154,7 +155,9 @@ class Optimizer(hooks.StockOptimizer):
 
     def _read_request(self, params: object, given: Settings) -> Request:
         request = read_request(self._declared(), params, given)
-        return replace(request, hooks=frozenset(hooks.overridden(type(self))))
+        has_own_step = type(self).construct is not Optimizer.construct
+        overridden = frozenset(hooks.overridden(type(self)))
+        return replace(request, hooks=overridden, keeps_all_state=has_own_step)
 
     def _start(self, request: Request) -> None:
         before = set(self.__dict__)
@@ -192,6 +195,7 @@ class Optimizer(hooks.StockOptimizer):
             engine.scalars["current_loss_scale"] if is_dynamic else ms.Tensor(scale, ms.float32)
         )
         self.__dict__.update(_engine=engine, _state=state, _step=step, _loss_factor=factor)
+        graphs.BEFORE_GRAPHS[self] = thawing.follow_freezing
         self._show(engine, StockView(engine, type(self)))
         own_parameters(self).update({**named, **state.listed})
         for number, cell in enumerate(engine.program.fed):
@@ -201,10 +205,14 @@ class Optimizer(hooks.StockOptimizer):
         earlier = self._engine
         earlier.averaging.refuse("a change to the optimizer")
         earlier.copies.write_back()
-        engine = build_engine(request, earlier, _while_compiling)
-        with signals_held():
-            self._adopt(engine)
-            earlier.retire()
+        self.__dict__["_is_building"] = True
+        try:
+            engine = build_engine(request, earlier, _while_compiling)
+            with signals_held():
+                self._adopt(engine)
+                earlier.retire()
+        finally:
+            del self.__dict__["_is_building"]
 
     def __getattr__(self, name: str) -> Any:
         """Look a name up in the state, and then among the stock attributes."""
@@ -237,6 +245,8 @@ class Optimizer(hooks.StockOptimizer):
         )
 
     def __call__(self, *args: object, **kwargs: object) -> Tensor:
+        if self._engine.idle.may_change:
+            thawing.follow_freezing(self)
         # In GRAPH_MODE a Cell would compile itself, at a cost quadratic in the gradients' number.
         if self._engine.is_one_call and not (self._lock or self._hooks):
             return call_eagerly(self, *args, **kwargs)
@@ -260,6 +270,7 @@ class Optimizer(hooks.StockOptimizer):
         if not self._engine.accumulated_calls:
             return ms.Tensor(False)
         self._engine.averaging.refuse("flush()")
+        thawing.follow_freezing(self)
         with signals_held():
             self._supply_settings()
             return self._engine.flush()
@@ -351,6 +362,7 @@ class Optimizer(hooks.StockOptimizer):
         With `shard=True`, every rank must call it, and each gets the whole.
         """
         if args or kwargs:  # An enclosing Cell is collecting its own.
+            thawing.list_given_state(self)
             for view in self._state.views.values():
                 view.refreshed()
             return super().state_dict(*args, **kwargs)
@@ -397,6 +409,7 @@ class Optimizer(hooks.StockOptimizer):
         `load_param_into_net` finds a stand-in that loads all or nothing, and `export` the buffers.
         Saving and loading also find the sparse tables, as they find the dense weights.
         """
+        thawing.list_given_state(self)
         load = frames.load_in_progress() if "_engine" in self.__dict__ else None
         for name, cell in super().cells_and_names(cells, name_prefix):
             if cell is self and load is not None:

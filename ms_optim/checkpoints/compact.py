@@ -60,7 +60,7 @@ class Compact(Bundle):
     def taken_by(self, entry: StateEntry) -> dict[StateEntry, np.ndarray]:
         """What to write, and where."""
         arrays = self._arrays()
-        if self.codec.format == entry.codec.format and not entry.runs:
+        if self.codec.format == entry.codec.format and entry.places and not entry.runs:
             return dict(zip(parts_of(entry), arrays))
         weight = None
         if isinstance(self.codec, Split):

@@ -18,6 +18,7 @@ from ms_optim.checkpoints.rates import OF_GROUP
 from ms_optim.checkpoints.saved import (
     FORMAT_KEY,
     GROUP_PREFIX,
+    IDLE_PREFIX,
     Saved,
     StateError,
     check_format,
@@ -42,7 +43,7 @@ FOREIGN_PREFIXES = (
 _OWN_PREFIXES = (
     *(COUNT_PREFIX, GROUP_PREFIX, MISSED_PREFIX, "master.", "accumulated.", "accumulated_any."),
     *("ema.", "ema_updates.", "swa.", "swa_count.", "slow_weights.", "lookahead_updates."),
-    WINDOW_PREFIX,
+    *(WINDOW_PREFIX, IDLE_PREFIX),
 )
 _GROUP_RATE = re.compile(rf"{RATE}_group_(\d+)")
 

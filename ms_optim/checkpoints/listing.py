@@ -10,13 +10,21 @@ import numpy as np
 
 from ms_optim.backends import memory
 from ms_optim.checkpoints.compact import parts_of
-from ms_optim.checkpoints.saved import AVERAGED_KEY, FORMAT, FORMAT_KEY, GROUP_PREFIX, identity
+from ms_optim.checkpoints.saved import (
+    AVERAGED_KEY,
+    FORMAT,
+    FORMAT_KEY,
+    GROUP_PREFIX,
+    IDLE_PREFIX,
+    identity,
+)
 from ms_optim.checkpoints.torch_classes import flags_of
 from ms_optim.compiler.rates import of_group
 from ms_optim.engine.engine import Engine
 from ms_optim.engine.tables import windows_of_tables
 from ms_optim.settings.declaration import StockState
 from ms_optim.state.entries import DerivedEntry, Role, StateEntry
+from ms_optim.state.idle import IdleEntry
 from ms_optim.state.varying import VaryingView
 from ms_optim.state.views import StateView
 
@@ -28,7 +36,9 @@ class Listing:
         self.engine, request = engine, engine.request
         shown = [entry for entry in engine.entries if entry.attribute]
         is_compact = request.options["compact_checkpoints"]
-        compacted = [entry for entry in shown if is_compact and not entry.is_shared]
+        compacted = [
+            entry for entry in shown if is_compact and entry.places and not entry.is_shared
+        ]
         groups = (
             DerivedEntry(GROUP_PREFIX + name, "", (), "int32", partial(int, group.number))
             for (name, _), group in zip(request.parameters, request.group_of_each)
@@ -40,6 +50,7 @@ class Listing:
             *(part for entry in compacted for part in parts_of(entry)),
             *_stock_state(engine),
             *groups,
+            *_idle_marks(engine),
             *_flags(engine),
             *identity(request.declaration.name, refuse),
         ]
@@ -52,11 +63,41 @@ class Listing:
             key: VaryingView.onto(key, each.read_window, each.write_window)
             for key, each in windows_of_tables(engine).items()
         }
-        self.listed: dict[str, ms.Parameter] = {**engine.scalars.saved, **saved, **windows}
+        self._listed: dict[str, ms.Parameter] = {**engine.scalars.saved, **saved, **windows}
+        self._withheld = {
+            position: {key: self._listed.pop(key) for key in keys if key in self._listed}
+            for position, keys in _keys_of_idle_state(engine).items()
+        }
         counters = request.declaration.stock.counters
         # The names of the scalars, by the attributes that show them.
         self.scalars = {name: name for name in engine.scalars}
         self.scalars.update({each.attribute: each.key for each in counters})
+
+    @property
+    def listed(self) -> dict[str, ms.Parameter]:
+        """What checkpoints hold. That leaves out an idle parameter's state, until it is written."""
+        for position in self.engine.idle.holding & self._withheld.keys() if self._withheld else ():
+            views = self._withheld.pop(position)
+            for view in views.values():
+                view.name = self._path + view.name
+            self._listed.update(views)
+        return self._listed
+
+    @property
+    def _path(self) -> str:
+        """What a Cell that adopted the optimizer has put before the names that it listed."""
+        return self.engine.scalars["global_step"].name.removesuffix("global_step")
+
+    def keep_views_of(self, earlier: Listing) -> None:
+        """Go on with the Parameters that users hold, as views of this Engine's state."""
+        for key, view in self.views.items():
+            if key in earlier.listed:
+                self.views[key] = earlier.views[key].follow(view)
+                if key in self._listed:
+                    self._listed[key] = self.views[key]
+            elif key in self._listed:
+                view.name = self._path + view.name
+        self.engine.copies.take_over(earlier.engine.copies, self.views)
 
     @cached_property
     def attributes(self) -> dict[str, list[StateView]]:
@@ -84,7 +125,7 @@ class Listing:
         That is safe inside `averaged()` too, where it notes which weights must not resume it.
         """
         self.engine.copies.write_back()
-        gathered = self.engine.gather_sharded_state()
+        gathered = self.engine.gather_sharded_state(self.listed)
         arrays = {entry.key: array for entry, array in gathered.items()}
         arrays[FORMAT_KEY] = np.array(FORMAT, np.int32)
         arrays = {
@@ -94,6 +135,27 @@ class Listing:
         if (mark := self.engine.averaging.mark()) is not None:
             arrays[AVERAGED_KEY] = np.array(mark, np.int32)
         return {key: memory.parameter_over(array, key) for key, array in arrays.items()}
+
+
+def _keys_of_idle_state(engine: Engine) -> dict[int, list[str]]:
+    derived = engine.request.declaration.stock.derived
+    keys = {
+        position: [each.prefix + engine.request.parameters[position][0] for each in derived]
+        for position in engine.idle_positions
+    }
+    for entry in engine.entries:
+        if isinstance(entry, IdleEntry):
+            keys[entry.position].append(entry.key)
+    return keys
+
+
+def _idle_marks(engine: Engine) -> Iterator[DerivedEntry]:
+    def is_left_out(position: int) -> bool:
+        return position not in engine.idle.holding
+
+    for position in sorted(engine.idle_positions):
+        key = IDLE_PREFIX + engine.request.parameters[position][0]
+        yield DerivedEntry(key, "", (), "int32", partial(is_left_out, position))
 
 
 def _flags(engine: Engine) -> Iterator[DerivedEntry]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ms_optim.checkpoints.compact import Compact
 from ms_optim.checkpoints.importers import FOREIGN_PREFIXES, Target
-from ms_optim.checkpoints.saved import GROUP_PREFIX, Saved, StateError, Unread
+from ms_optim.checkpoints.saved import GROUP_PREFIX, IDLE_PREFIX, Saved, StateError, Unread
 from ms_optim.compiler.counts import COUNT_PREFIX
 from ms_optim.state.entries import Role, StateEntry
 
@@ -52,6 +52,10 @@ def _match_parameter(saved: Saved, entries: list[StateEntry], found: Match) -> N
         found.reset += entries
         found.resumed.add(position)
         return
+    if IDLE_PREFIX + name in saved and saved.amount(IDLE_PREFIX + name):
+        left_out = [each for each in entries if each.shape != () and each.key not in saved]
+        found.reset += left_out
+        entries = [each for each in entries if each not in left_out]
     needs = (Role.RULE, Role.RECOMPUTED) if saved.is_ours else (Role.RULE,)
     needed = [entry for entry in entries if entry.role in needs]
     needed = needed or [entry for entry in entries if entry.role is Role.LATE]
@@ -87,7 +91,7 @@ def _unused(saved: Saved, target: Target, names: set[str]) -> Iterator[tuple[str
         for prefix in prefixes:
             key = prefix + name
             is_left = key in saved.sources and saved.sources[key] not in saved.used
-            if not is_left or prefix == GROUP_PREFIX:
+            if not is_left or prefix in (GROUP_PREFIX, IDLE_PREFIX):
                 continue
             if saved.is_ours:
                 is_state = prefix != "ema." or f"ema_updates.{name}" in saved

@@ -16,6 +16,7 @@ FORMAT = 3
 FORMAT_KEY, OPTIMIZER_KEY = "ms_optim.format", "ms_optim.optimizer"
 AVERAGED_KEY = "ms_optim.averaged"
 GROUP_PREFIX = "ms_optim.group."
+IDLE_PREFIX = "ms_optim.idle."  # 1 if the file leaves out a parameter's state that is as at first.
 _NAME_BYTES = 64
 _SHOWN = 5
 

@@ -120,6 +120,7 @@ class Kernel:
     names_axes: bool  # So it is for the parameters of one outline.
     reads_t: bool = False
     spares_rows: bool | None = False  # That are marked UNTOUCHED. None if it should, but cannot.
+    usual: Kernel | None = None  # If its tensors are idle: the one that they have once they train.
 
     @property
     def whole_tensors(self) -> bool:

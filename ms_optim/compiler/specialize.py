@@ -54,7 +54,7 @@ def without_update(program: Program) -> Program:
 
 
 def _stores(stores: Iterable[Store], known: dict[Node, Node]) -> tuple[Store, ...]:
-    simple = partial(nodes.fold, values=known, apply=_rebuilt)
+    simple = partial(nodes.fold, values=known, apply=rebuilt)
     made = (each.rewritten(simple) for each in stores)
     return tuple(each for each in made if each.when is not FALSE)
 
@@ -84,10 +84,10 @@ def _kernel(kernel: Kernel, known: dict[Node, Node]) -> Kernel:
 
 def simplified(root: Node, known: Mapping[Node, Node]) -> Node:
     """`root` with nodes replaced, and with what follows from that worked out."""
-    return nodes.fold(root, dict(known), _rebuilt)
+    return nodes.fold(root, dict(known), rebuilt)
 
 
-def _rebuilt(old: Node, args: list[Node]) -> Node:
+def rebuilt(old: Node, args: list[Node]) -> Node:
     if not args:
         return old
     if old.op == "matrix":  # Its function expects whole tensors where it was given them.

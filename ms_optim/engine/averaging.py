@@ -87,6 +87,11 @@ class Averaging:
                 _OPEN.remove(self)
                 self._engine.refuse_graphs(None)
 
+    @property
+    def is_in(self) -> bool:
+        """Whether the averages are in the network."""
+        return self._own is not None
+
     def refuse(self, what: str) -> None:
         if self._own is not None:
             raise RuntimeError(_INSIDE.format(what))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -16,6 +16,7 @@ from ms_optim.compiler.program import Program, Runs
 from ms_optim.engine import explaining, readout, skips
 from ms_optim.engine.averaging import Averaging
 from ms_optim.engine.history import Attempt, History, Statistics
+from ms_optim.engine.idle import Idle
 from ms_optim.engine.ranks.job import Ranks
 from ms_optim.engine.ranks.messages import gather_on_host
 from ms_optim.engine.ranks.step import ShardedStep
@@ -41,6 +42,7 @@ class Surroundings:
 
     places: dict[int, int] = field(default_factory=dict)  # In the network, by a Parameter's id.
     listeners: list[Callable[[], None]] = field(default_factory=list)  # Called before each step.
+    has_stepped: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +62,8 @@ class Engine:
     # Called whenever a graph compiles the step. It may return another Engine for that graph.
     check_graph: Callable[[Engine], Engine | None]
     surroundings: Surroundings
+    idle_positions: frozenset[int]
+    idle_writes: set[int]  # The positions whose `IdleEntry` has been written.
 
     @cached_property
     def step(self) -> GuardedStep:
@@ -70,6 +74,10 @@ class Engine:
     @cached_property
     def averaging(self) -> Averaging:
         return Averaging(self)
+
+    @cached_property
+    def idle(self) -> Idle:
+        return Idle(self)
 
     @cached_property
     def rates(self) -> Rates:
@@ -106,6 +114,8 @@ class Engine:
     def before_a_step(self) -> None:
         """Refuse a step that must not run, and take in what the user has written to the state."""
         self.averaging.before_a_step()
+        if self.idle.may_change:
+            self.idle.before_a_step()
         self.copies.before_a_step()
         self.counts.before_a_step()
         self.backend.settled_numbers()
@@ -141,14 +151,14 @@ class Engine:
     def write_scalar(self, name: str, value: object) -> None:
         transfer.write(self.scalars[name], memory.to_numpy(value))
 
-    def gather_sharded_state(self) -> dict[StateEntry, np.ndarray]:
-        """Return the whole of each sharded entry. Every rank must ask."""
+    def gather_sharded_state(self, keys: Container[str]) -> dict[StateEntry, np.ndarray]:
+        """Return the whole of each sharded entry with one of these keys. Every rank must ask."""
         self.ranks.require_same(
             "calling state_dict()",
             self.scalars.global_step,
             "all ranks must call state_dict() after the same step",
         )
-        sharded = [entry for entry in self.entries if entry.runs]
+        sharded = [entry for entry in self.entries if entry.runs and entry.key in keys]
         own, runs = [each.read_own() for each in sharded], [each.runs for each in sharded]
         whole = gather_on_host(own, runs, self.ranks)
         return {entry: flat.reshape(entry.shape) for entry, flat in zip(sharded, whole)}

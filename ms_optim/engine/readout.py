@@ -75,7 +75,8 @@ def recompute(engine: Engine, wanted: Sequence[StateEntry]) -> None:
         siblings = entries[entry.position]
         own = {each.codec.slots[0]: each for each in siblings if each.role is entry.role}
         if (key := (member.kernel, member.row, count)) not in results:
-            stores = [s for s in engine.program.kernels[member.kernel].stores if s.slot in own]
+            kernel = engine.program.kernels[member.kernel]
+            stores = [s for s in (kernel.usual or kernel).stores if s.slot in own]
             given = _known(engine, scalars, siblings, [each.value for each in stores])
             given.update({nodes.load(slot): each.initial() for slot, each in own.items()})
             for done in range(max(count - _REPLAYED, 0), count):

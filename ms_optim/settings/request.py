@@ -81,6 +81,7 @@ class Request:
     all_live: bool = False  # Every number of every group is a Parameter to assign to.
     in_turns: bool = False  # A step may come as several calls; see compiler/turns.py.
     hooks: frozenset[str] = frozenset()  # What a subclass supplies; see stock/hooks.py.
+    keeps_all_state: bool = False  # Frozen parameters' too, for a subclass with a step of its own.
 
     @functools.cached_property
     def group_of_each(self) -> list[Group]:
@@ -157,7 +158,6 @@ class Request:
 
     def _with(self, groups: Sequence[Group], added: Sequence[Parameter]) -> Request:
         for number, parameter in enumerate(added, len(self.parameters)):
-            parameter.init_data()
             # MindSpore's made-up names count the whole process's Parameters, so they never recur.
             if parameter.name.startswith("Parameter#"):
                 parameter.name = f"Parameter${number}"

@@ -132,6 +132,15 @@ class StateEntry:
         return np.asarray(self.initial(), self.dtype)
 
     @property
+    def own_first(self) -> np.ndarray:
+        """This rank's part of the first value, or the one number that it is throughout."""
+        first = self.first
+        return first.reshape(-1)[self.own] if first.ndim else first
+
+    def is_first(self, own: np.ndarray) -> bool:
+        return bool(np.all(own == self.own_first))
+
+    @property
     def is_aliased(self) -> bool:
         """Whether ops can write to it through its StateView."""
         return self.is_shared and not self.runs

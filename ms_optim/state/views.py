@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import mindspore as ms
@@ -32,6 +32,11 @@ class SpecialParameter(ms.Parameter, ms.Tensor):
         return build(*arguments)
 
 
+def _array_for(entry: StateEntry | DerivedEntry) -> np.ndarray:
+    # Untouched zeros cost no memory.
+    return entry.read() if entry.is_aliased else memory.zeros(entry.shape, entry.dtype)
+
+
 class StateView(SpecialParameter):
     """A Parameter that shows one entry. float32 state shares the buffer's memory; other state is
     fetched when it is read.
@@ -44,9 +49,7 @@ class StateView(SpecialParameter):
 
     @staticmethod
     def onto(entry: StateEntry | DerivedEntry, counts: Counts | None = None) -> StateView:
-        # Untouched zeros cost no memory.
-        array = entry.read() if entry.is_aliased else memory.zeros(entry.shape, entry.dtype)
-        view = memory.parameter_over(array, entry.key)
+        view = memory.parameter_over(_array_for(entry), entry.key)
         if isinstance(entry, DerivedEntry):
             view.__class__ = _DerivedView
         elif entry.runs:
@@ -56,6 +59,14 @@ class StateView(SpecialParameter):
             view.__class__ = _CountView if entry.role is Role.COUNT else StateView
         view.entry, view.counts = entry, counts
         return view
+
+    def follow(self, other: StateView) -> StateView:
+        """Show from now on what `other` shows, which is the same state in other memory."""
+        was_on_device, self._is_on_device = self._is_on_device, False
+        self.entry, self.counts, self.copies = other.entry, other.counts, other.copies
+        if isinstance(self.entry, StateEntry):
+            ms.Tensor.assign_value(self, ms.Tensor.from_numpy(_array_for(self.entry)))
+        return self.refreshed() if was_on_device and self.entry.is_aliased else self
 
     def refreshed(self) -> StateView:
         """Bring the tensor itself up to date, for ops, which bypass the methods below."""
@@ -225,6 +236,16 @@ class Copies:
                     )
                 view.write(ms.Tensor.asnumpy(view))
                 each.is_current = True
+
+    def take_over(self, earlier: Copies, views: Mapping[str, StateView]) -> None:
+        """Keep watching the copies that users hold of an earlier Engine's state."""
+        earlier.forget()
+        for entry, copies in earlier._copies.items():
+            view = views[entry.key]
+            self._copies[view.entry] = copies
+            for each in copies:
+                if (copy := each.view()) is not None:
+                    copy.entry, copy.counts, copy.copies = view.entry, view.counts, self
 
     def outdate(self, entry: StateEntry) -> None:
         for each in self._copies.get(entry, ()):

@@ -29,6 +29,7 @@ class _CompiledStep:
 
     def __init__(self, engine: Engine, holds_memory: bool) -> None:
         self.engine, self.retired = weakref.ref(engine), engine.retired
+        self._is_replaced = engine.idle.is_replaced
         self._holds_memory = holds_memory
         self._is_for_export = frames.is_exporting()  # It may hold a copy of the state.
         for each in self._held(engine):  # The first run would move it, which is no change.
@@ -49,6 +50,8 @@ class _CompiledStep:
         return list(trains), list(addresses), engine.backend.settled_numbers()
 
     def is_current(self) -> bool:
+        if self._is_replaced.is_set():
+            return False
         engine = self.engine()
         return engine is None or (self._facts_of(engine) == self._facts and not self._is_for_export)
 
@@ -59,6 +62,8 @@ class _Compiling(threading.local):
 
 _compiling = _Compiling()
 _steps: dict[str, list[_CompiledStep]] = {}  # By MindSpore's name for the graph, its phase.
+# What to call before each graph, with an optimizer, for as long as it returns true.
+BEFORE_GRAPHS = weakref.WeakKeyDictionary[ms.nn.Cell, Callable[[ms.nn.Cell], bool]]()
 
 
 def note_step(engine: Engine) -> None:
@@ -81,6 +86,9 @@ def _checked(
     @functools.wraps(look_up)
     def checked(executor: object, *args: object, **kwargs: object) -> _Result:
         outer, met = _compiling.engines, list[Engine]()
+        for optimizer, call in list(BEFORE_GRAPHS.items()) if outer is None else ():
+            if not call(optimizer):
+                BEFORE_GRAPHS.pop(optimizer, None)
         _compiling.engines = met
         try:
             result = look_up(executor, *args, **kwargs)

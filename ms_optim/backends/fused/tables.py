@@ -59,12 +59,26 @@ def inputs(
 def _buffer(bucket: Bucket, slot: Slot, code: Code) -> ms.Parameter:
     """The state's buffer, or else a new one for the lines that passes hand on."""
     if slot not in bucket.buffers:
-        count = bucket.count(slot)
-        if slot.summed:  # As `PartialSums` in native/axes.h has them.
-            more_chunks = len(_chunk_starts(bucket.first, code)) - 1
-            count += len(bucket.members) * more_chunks * _columns(bucket.first, slot)
-        bucket.buffers[slot] = memory.buffer(memory.zeros(count, slot.dtype))
+        bucket.buffers[slot] = memory.buffer(memory.zeros(_count(bucket, slot, code), slot.dtype))
     return bucket.buffers[slot]
+
+
+def _count(bucket: Bucket, slot: Slot, code: Code) -> int:
+    count = bucket.count(slot)
+    if slot.summed and count:  # As `PartialSums` in native/axes.h has them.
+        more_chunks = len(_chunk_starts(bucket.first, code)) - 1
+        count += len(bucket.members) * more_chunks * _columns(bucket.first, slot)
+    return count
+
+
+def bytes_of_lines(buckets: Iterable[Bucket], code: Code) -> int:
+    """Return what the buffers take in which passes hand lines on."""
+    return sum(
+        memory.bytes_of(_count(bucket, slot, code), slot.dtype)
+        for bucket in buckets
+        for slot in code.kernels[bucket.kernel].slots
+        if slot.temporary and slot.folded
+    )
 
 
 def _in_buckets(layout: Layout, used: Iterable[tuple[int, Slot]], temporary: bool) -> Keys:
