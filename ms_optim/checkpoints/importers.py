@@ -97,6 +97,7 @@ def translated(state: object, target: Target, rename: object) -> Saved:
     _rename(saved, target, names)
     saved.is_ours, is_aliased = FORMAT_KEY in saved, _adopt_aliases(saved, target)
     if not saved.is_ours:
+        _hand_out_shared(saved, target)
         _count_foreign(saved, target, is_aliased)
         _place_groups(saved, target)
         return saved
@@ -179,6 +180,13 @@ def _adopt_aliases(saved: Saved, target: Target) -> bool:
     }
     saved.move(found)
     return bool(found)
+
+
+def _hand_out_shared(saved: Saved, target: Target) -> None:
+    """Give each parameter the numbers that a toolkit's class keeps once for all."""
+    for key, state in target.request.declaration.stock.shared:
+        for name in target.order if key in saved else ():
+            saved.values[f"{state}.{name}"] = saved.amount(key)
 
 
 def _place_groups(saved: Saved, target: Target) -> None:

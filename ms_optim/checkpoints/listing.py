@@ -171,7 +171,14 @@ def _stock_state(engine: Engine) -> Iterator[DerivedEntry]:
     def value(state: StockState, position: int) -> float:
         return state.value(engine.counts.of(position))
 
-    for state in engine.request.declaration.stock.derived:
+    stock, by_key = engine.request.declaration.stock, {each.key: each for each in engine.entries}
+    for key, name in stock.shared:
+        first = next(each for each in engine.entries if each.prefix == f"{name}.")
+        yield DerivedEntry(key, "", (1,), "float32", first.read)
+    for name, weight in engine.request.parameters if stock.saves_every_master else ():
+        if (key := f"master.{name}") not in by_key:
+            yield DerivedEntry(key, "", weight.shape, "float32", partial(memory.to_numpy, weight))
+    for state in stock.derived:
         for position, (name, parameter) in enumerate(engine.request.parameters):
             compute = partial(value, state, position)
             key, shape = state.prefix + name, parameter.shape

@@ -41,9 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
         except (OSError, ValueError) as error:
             sys.exit(f"ms-optim: error: --monitor: {error}")
     names.install()
-    built: set[type] = set()
-    OBSERVERS.append(lambda optimizer: built.add(type(optimizer)))
-    atexit.register(_say_if_idle, os.getpid(), built)
+    atexit.register(_say_if_idle, os.getpid())
+    OBSERVERS.append(lambda optimizer: atexit.unregister(_say_if_idle))
     sys.argv = arguments.script
     sys.path[0] = os.getcwd() if arguments.m else os.path.dirname(os.path.realpath(script))
     if arguments.m:
@@ -53,9 +52,6 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _say_if_idle(process: int, built: set[type]) -> None:
-    if os.getpid() == process and not (LOGGED or built):
-        LOGGER.info(
-            "ms_optim: replaced nothing; the script built no optimizer of MindSpore's. "
-            "If it has a class of its own, use one of ms_optim's in its place"
-        )
+def _say_if_idle(process: int) -> None:
+    if os.getpid() == process and not LOGGED:
+        LOGGER.info("ms_optim: replaced nothing; the script built no optimizer")

@@ -9,7 +9,7 @@ from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Functions, Scope, State, X
 from ms_optim.optimizers import drop_in
 from ms_optim.rules.decay import decayed
-from ms_optim.rules.moments import average, moment_states, rectified_direction
+from ms_optim.rules.moments import average, moment_states, nesterov_step, rectified_direction
 
 
 class AdaMax(Optimizer, nn.AdaMax):
@@ -124,12 +124,7 @@ class NAdam(Optimizer):
     @staticmethod
     def rule(F: Functions, p: X, g: X, s: Scope) -> X:
         p, g = decayed(p, g, s)
-        s.m, s.v = average(s.m, g, s.beta1), average(s.v, g * g, s.beta2)
-        mu, next_mu = (s.beta1 * (1 - 0.5 * 0.96 ** (t * s.momentum_decay)) for t in (s.t, s.t + 1))
-        s.mu_product = product = s.mu_product * mu
-        ahead = (1 - mu) / (1 - product) * g + next_mu / (1 - product * next_mu) * s.m
-        root = F.sqrt(1 - s.beta2**s.t)
-        return p - s.lr * root * ahead / (F.sqrt(s.v) + s.eps * root)
+        return p - nesterov_step(F, g, s, s.t)
 
 
 class RAdam(Optimizer):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Iterable, Mapping
 
 import mindspore as ms
@@ -24,9 +25,10 @@ from ms_optim.stock.attributes import stock_arguments
 
 _STOCK_GROUP_KEYS = {"params", "order_params", "lr", "weight_decay", "grad_centralization"}
 # The stock classes that cannot train on a device, so that even our slower backend is a gain.
+_FOR_ASCEND = ("mindspore.mint.", "mindone.trainers.adamw_")
 _WITHOUT_KERNELS = {
-    devices.CPU: ("mindspore.mint.", "mindspore.nn.optim.lamb"),
-    devices.GPU: ("mindspore.mint.",),
+    devices.CPU: (*_FOR_ASCEND, "mindspore.nn.optim.lamb", "mindformers.core.optim.came"),
+    devices.GPU: _FOR_ASCEND,
 }
 
 
@@ -47,6 +49,14 @@ def reason_for_stock(stock: type) -> str | None:
             nvrtc.for_this_card()
     except FusedUnavailableError as error:
         return str(error).splitlines()[0].removesuffix(":")
+    return None
+
+
+def reason_for_mindones() -> str | None:
+    """Say why a toolkit's class stays in a job where mindone's ZeRO may yet take it, if it does."""
+    is_parallel = ms.get_auto_parallel_context("parallel_mode") == ms.ParallelMode.DATA_PARALLEL
+    if is_parallel and "mindone" in sys.modules and requested_backend() == "auto":
+        return "mindone's ZeRO may slice its state (without ZeRO, set MS_OPTIM_BACKEND=fused)"
     return None
 
 

@@ -30,7 +30,9 @@ LOGGER = logging.getLogger("ms_optim")
 LOGGED: set[str] = set()
 
 
-class _Installed(Optimizer):
+class Installed(Optimizer):
+    """The habits of MindSpore's base class, which every class that it replaces has."""
+
     def _declared(self) -> Declaration:
         own = super()._declared()
 
@@ -57,13 +59,13 @@ class _Installed(Optimizer):
         """A script for the stock class knows none of our keywords, so the name is its own."""
 
 
-def _log_once(level: int, line: str) -> None:
+def log_once(level: int, line: str) -> None:
     if line not in LOGGED:
         LOGGED.add(line)
         LOGGER.log(level, line)
 
 
-def _listed(value: object) -> object:
+def listed(value: object) -> object:
     """Parameters may come as an iterator, which the choice must not use up."""
     if isinstance(value, Iterator):
         value = list(value)
@@ -85,20 +87,20 @@ def _in_place_of_stock(
 
     @functools.wraps(own_init)
     def init(self: nn.Cell, *args: object, **kwargs: object) -> None:
-        args, kwargs = tuple(map(_listed, args)), {k: _listed(v) for k, v in kwargs.items()}
+        args, kwargs = tuple(map(listed, args)), {k: listed(v) for k, v in kwargs.items()}
         has_own_rule = getattr(self, "_declaration", None) is not getattr(cls, "_declaration", None)
         wants_ours = has_own_rule or choice.asks_for_ours(ours, stock, args, kwargs)
         if reason := None if wants_ours else choice.reason_for_stock(stock):
             object.__setattr__(self, "__class__", choice.stock_form(self.__class__, cls))
             stock.__init__(self, *args, **kwargs)
-            _log_once(logging.WARNING, f"ms_optim: left {name} as it is: {reason}")
+            log_once(logging.WARNING, f"ms_optim: left {name} as it is: {reason}")
         else:
             own_init(self, *args, **kwargs)
-            _log_once(logging.INFO, f"ms_optim: replaced {name}, on the {self.backend} backend")
+            log_once(logging.INFO, f"ms_optim: replaced {name}, on the {self.backend} backend")
 
     key = name.replace(".", "_")
     members.update(__module__=__name__, __qualname__=key, __doc__=ours.__doc__, __init__=init)
-    bases = (_Installed, ours) if package is nn else (ours,)
+    bases = (Installed, ours) if package is nn else (ours,)
     cls = StandsIn(ours.__name__, bases, {**members, "_replaces": stock})
     globals()[key] = cls  # Where pickle looks for it.
     return cls

@@ -12,6 +12,7 @@ from mindspore import mint, nn
 from mindspore.experimental import optim as experimental
 
 from ms_optim.replacing.classes import CLASSES, LOGGED, TORCH_STYLE_CLASSES
+from ms_optim.replacing.toolkit_classes import new_optimizer
 
 _undo = contextlib.ExitStack()
 _replaced: dict[type, type] = {}  # By the stock class.
@@ -23,6 +24,9 @@ def install() -> None:
     That covers `mindspore.nn`, `mindspore.experimental.optim` and `mindspore.mint.optim`, but not
     their base classes. Call it before importing code that takes a class by `from ... import`; a
     warning names the modules that already have. A second call changes nothing.
+
+    The optimizers of mindcv, mindone and mindformers that `docs/toolkits.md` lists are replaced
+    too, unless their code was edited. For any other, one logged line names our nearest class.
 
     On Ascend, without a compiler and under automatic parallelism, such a name still builds
     MindSpore's class, unless it is given one of our keywords. One logged line says why.
@@ -43,6 +47,9 @@ def install() -> None:
                 _set(vars(package), ours.__name__, ours)
     for name in {stock.__module__ for stock in _replaced}:
         _shadow(name)
+    for base in (nn.Optimizer, experimental.optimizer.Optimizer):
+        base.__new__ = staticmethod(new_optimizer)
+        _undo.callback(delattr, base, "__new__")
     if late := _holders():
         warnings.warn(
             f"ms_optim.install() came too late for {', '.join(late)}, which stay MindSpore's; "

@@ -30,6 +30,16 @@ def corrected_direction(F: Functions, m: X, v: X, s: Scope, eps_after_correction
     return root / (1 - s.beta1**s.t) * m / (F.sqrt(v) + eps)
 
 
+def nesterov_step(F: Functions, g: X, s: Scope, step: X | int) -> X:
+    """Update NAdam's state, and return what it takes off the weight. `mu` is that of `step`."""
+    s.m, s.v = average(s.m, g, s.beta1), average(s.v, g * g, s.beta2)
+    mu, next_mu = (s.beta1 * (1 - 0.5 * 0.96 ** (t * s.momentum_decay)) for t in (step, step + 1))
+    s.mu_product = product = s.mu_product * mu
+    ahead = (1 - mu) / (1 - product) * g + next_mu / (1 - product * next_mu) * s.m
+    root = F.sqrt(1 - s.beta2**s.t)
+    return s.lr * root * ahead / (F.sqrt(s.v) + s.eps * root)
+
+
 def rectified_direction(F: Functions, m: X, v: X, s: Scope) -> X:
     """Plain momentum until `v` has seen enough to be trusted, and then a damped Adam."""
     longest = 2 / (1 - s.beta2) - 1

@@ -55,7 +55,7 @@ class StockCounter:
 
 @dataclass(frozen=True)
 class Stock:
-    """The habits of the `mindspore.nn` class that an optimizer is a drop-in for."""
+    """The habits of MindSpore's or a toolkit's class that an optimizer is a drop-in for."""
 
     exempts_norm_layers: bool = True  # From decay, in a flat list: names with "beta" or "gamma".
     live: tuple[str, ...] = ()  # Settings that, like the rate, are Parameters to assign to.
@@ -64,6 +64,9 @@ class Stock:
     loads_rate_lists: bool = False  # A saved list of rates replaces one of the same length.
     adds_decay: bool = False  # To the gradient, through the hook `decay_weight`.
     is_lazy: bool | str = False  # It updates only a RowTensor's rows; or the flag that says so.
+    # Each key that holds one number for all parameters, with the per-tensor state that it is.
+    shared: tuple[tuple[str, str], ...] = ()
+    saves_every_master: bool = False  # Of float32 weights too.
 
 
 @dataclass(frozen=True)

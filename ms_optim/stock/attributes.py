@@ -53,6 +53,11 @@ def stock_arguments(stock: type) -> list[str]:
     return [*_signature_and_attributes(stock)[0], "use_lazy", "use_offload"]
 
 
+def assigned_by(stock: type) -> set[str]:
+    """Return the attributes that a class's own methods set."""
+    return _signature_and_attributes(stock)[1]
+
+
 def _dummy() -> list[ms.Parameter]:
     return [ms.Parameter(ms.Tensor(np.zeros(1, np.float32)), name="dummy")]
 
@@ -80,7 +85,7 @@ class StockView:
 
     def _of_stock_class(self, name: str) -> object:
         """Return an op or a setting from a stock optimizer that is built on a dummy."""
-        if self._stock is None or name not in _signature_and_attributes(self._stock)[1]:
+        if self._stock is None or name not in assigned_by(self._stock):
             return ABSENT
         if name == "decay_flags":  # It depends on the parameters.
             return ABSENT

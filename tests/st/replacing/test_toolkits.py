@@ -3,7 +3,6 @@
 MS_OPTIM_TOOLKITS names the folder that they are installed in; ci/test.sh makes one.
 """
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -68,22 +67,6 @@ SWAPS = {
 }
 
 
-@pytest.fixture
-def toolkit_class(monkeypatch):
-    """From its file, since importing a whole toolkit takes seconds."""
-
-    def found(name):
-        *parts, cls = name.split(".")
-        spec = importlib.util.spec_from_file_location(
-            "_".join(parts), Path(FOLDER, *parts).with_suffix(".py")
-        )
-        monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
-        spec.loader.exec_module(module)
-        return getattr(module, cls)
-
-    return found
-
-
 @pytest.mark.parametrize("rate", [0.01, [0.01, 0.02] * 4], ids=["constant", "list"])
 @pytest.mark.parametrize("name", SWAPS)
 def test_a_run_of_a_toolkits_own_optimizer_resumes(name, rate, toolkit_class, tmp_path):
@@ -95,13 +78,12 @@ def test_a_run_of_a_toolkits_own_optimizer_resumes(name, rate, toolkit_class, tm
     support.assert_close(support.run(ours, 2, first=4), support.run(theirs, 2, first=4), 2e-5)
 
 
-def test_mindones_mint_adamw_resumes(toolkit_class, tmp_path, monkeypatch):
+def test_mindones_mint_adamw_resumes(toolkit_class, tmp_path):
     """Its kernel needs Ascend, so torch's values go into its Parameters."""
 
     def torch_run(steps):
         return support.run_torch(lambda params: torch.optim.AdamW(params, 0.01, eps=1e-6), steps)
 
-    monkeypatch.syspath_prepend(FOLDER)
     theirs = toolkit_class("mindone.trainers.adamw_mint.AdamW")(support.parameters(), 0.01)
     weights, peer = torch_run(3)
     for index, state in enumerate(peer.state.values()):

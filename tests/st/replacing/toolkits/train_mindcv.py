@@ -1,11 +1,10 @@
 """The calls of mindcv's train.py, around a tiny network."""
 
 import logging
-import sys
 
 import common
 import mindspore as ms
-from mindcv.optim import create_optimizer, optim_factory
+from mindcv.optim import create_optimizer
 from mindcv.scheduler import create_scheduler
 from mindcv.utils import StateMonitor, create_trainer, require_customized_train_step
 from mindspore import nn
@@ -14,14 +13,12 @@ CASES = {
     "momentum": {"opt": "momentum", "weight_decay_filter": "norm_and_bias", "scale": 8.0},
     "layer_decay": {"opt": "adam", "layer_decay": 0.5, "accumulate": 2},
     "ema": {"opt": "sgd", "nesterov": True, "ema": True},
-    "its_own": {"opt": "adamw"},
-    "swapped": {"opt": "adamw", "swaps": True},  # Last, since the swap stays.
+    "adamw": {"opt": "adamw", "accumulate": 2},
+    "its_own": {"opt": "adan"},
 }
 
 
-def train(folder, earlier, scale=1.0, accumulate=1, ema=False, swaps=False, **settings):
-    if swaps and "ms_optim" in sys.modules:  # The manual's one line.
-        optim_factory.AdamW = sys.modules["ms_optim"].AdamW
+def train(folder, earlier, scale=1.0, accumulate=1, ema=False, **settings):
     if ms.get_context("mode") == ms.PYNATIVE_MODE:
         accumulate = 1  # There mindcv's own accumulation fails, with any optimizer.
     network, epoch = common.Network(), int(earlier is not None)

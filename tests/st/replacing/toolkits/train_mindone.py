@@ -13,7 +13,7 @@ from mindspore import nn
 CASES = {
     "adamw": {"name": "adamw", "accumulate": 2},
     "adam": {"name": "adam", "clip_grad": True},
-    "its_own": {"name": "adamw_re"},
+    "default": {"name": "adamw_re", "accumulate": 2},
 }
 
 
