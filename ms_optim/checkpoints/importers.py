@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ms_optim.checkpoints import from_toolkits
 from ms_optim.checkpoints.compact import bundled
 from ms_optim.checkpoints.from_torch import from_torch
 from ms_optim.checkpoints.migrations import MISSED_PREFIX, Loader, migrated
@@ -39,6 +40,7 @@ FOREIGN_PREFIXES = (
     *("moment.", "moments.", "moment1.", "moment2.", "moment3.", "vhat.", "prev_gradient."),
     *("accum.", "accum_update.", "linear.", "mean_square.", "mean_grad.", "momentum_buf."),
     *("ax_.", "exp_avg_sq_row_", "exp_avg_sq_col_", "exp_avg_sq_"),
+    *("exp_avg_insta_row_", "exp_avg_insta_col_", from_toolkits.MUONS_SUM),
 )
 _OWN_PREFIXES = (
     *(COUNT_PREFIX, GROUP_PREFIX, MISSED_PREFIX, "master.", "accumulated.", "accumulated_any."),
@@ -95,9 +97,11 @@ def translated(state: object, target: Target, rename: object) -> Saved:
         return saved
     saved = _in_own_namespace(state, target)
     _rename(saved, target, names)
+    from_toolkits.take_suffixed(saved, target)
+    from_toolkits.take_muons(saved, target)
     saved.is_ours, is_aliased = FORMAT_KEY in saved, _adopt_aliases(saved, target)
     if not saved.is_ours:
-        _hand_out_shared(saved, target)
+        from_toolkits.hand_out_shared(saved, target)
         _count_foreign(saved, target, is_aliased)
         _place_groups(saved, target)
         return saved
@@ -180,13 +184,6 @@ def _adopt_aliases(saved: Saved, target: Target) -> bool:
     }
     saved.move(found)
     return bool(found)
-
-
-def _hand_out_shared(saved: Saved, target: Target) -> None:
-    """Give each parameter the numbers that a toolkit's class keeps once for all."""
-    for key, state in target.request.declaration.stock.shared:
-        for name in target.order if key in saved else ():
-            saved.values[f"{state}.{name}"] = saved.amount(key)
 
 
 def _place_groups(saved: Saved, target: Target) -> None:

@@ -55,8 +55,11 @@ class Listing:
             *identity(request.declaration.name, refuse),
         ]
         self.views = {entry.key: StateView.onto(entry, engine.counts) for entry in entries}
-        for view in self.views.values():
+        self._file_keys = _suffixed(engine)
+        for key, view in self.views.items():
             view.copies = engine.copies
+            if key in self._file_keys:
+                view.name = self._file_keys[key]
         left_out = {*compacted, *(entry for entry in shown if entry.role is Role.UNSAVED)}
         saved = {key: view for key, view in self.views.items() if view.entry not in left_out}
         windows = {
@@ -134,6 +137,7 @@ class Listing:
         }
         if (mark := self.engine.averaging.mark()) is not None:
             arrays[AVERAGED_KEY] = np.array(mark, np.int32)
+        arrays = {self._file_keys.get(key, key): array for key, array in arrays.items()}
         return {key: memory.parameter_over(array, key) for key, array in arrays.items()}
 
 
@@ -158,6 +162,14 @@ def _idle_marks(engine: Engine) -> Iterator[DerivedEntry]:
         yield DerivedEntry(key, "", (), "int32", partial(is_left_out, position))
 
 
+def _suffixed(engine: Engine) -> dict[str, str]:
+    """Return the keys that the stock class writes with a suffix, by ours."""
+    declaration = engine.request.declaration
+    suffixes = declaration.imports.suffixes if declaration.stock.saves_suffixes else {}
+    names = [name for name, _ in engine.request.parameters]
+    return {prefix + name: name + suffix for suffix, prefix in suffixes.items() for name in names}
+
+
 def _flags(engine: Engine) -> Iterator[DerivedEntry]:
     """Yield each group's flags, for a class that loads all of its settings, as torch's do."""
     for group in engine.request.groups if engine.request.all_live else ():
@@ -171,12 +183,17 @@ def _stock_state(engine: Engine) -> Iterator[DerivedEntry]:
     def value(state: StockState, position: int) -> float:
         return state.value(engine.counts.of(position))
 
-    stock, by_key = engine.request.declaration.stock, {each.key: each for each in engine.entries}
+    declaration, keys = engine.request.declaration, {each.key for each in engine.entries}
+    stock = declaration.stock
+    for kind in declaration.rule.states if stock.saves_every_state else ():
+        for name, _ in engine.request.parameters:
+            if (key := (kind.prefix or f"{kind.name}.") + name) not in keys:
+                yield DerivedEntry(key, "", (1,), "float32", float)
     for key, name in stock.shared:
         first = next(each for each in engine.entries if each.prefix == f"{name}.")
         yield DerivedEntry(key, "", (1,), "float32", first.read)
     for name, weight in engine.request.parameters if stock.saves_every_master else ():
-        if (key := f"master.{name}") not in by_key:
+        if (key := f"master.{name}") not in keys:
             yield DerivedEntry(key, "", weight.shape, "float32", partial(memory.to_numpy, weight))
     for state in stock.derived:
         for position, (name, parameter) in enumerate(engine.request.parameters):

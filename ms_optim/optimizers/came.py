@@ -3,6 +3,7 @@
 from ms_optim.arguments import Beta, NonNegative, Options, Params, Positive, Unpack
 from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language import Described, Functions, Scope, Settings, State, X
+from ms_optim.optimizers.drop_in import Imports
 from ms_optim.rules.factored import averaged_sides, clipping_factor, over_root
 from ms_optim.rules.moments import average
 from ms_optim.rules.stacks import is_matrix, squarable
@@ -61,6 +62,23 @@ class CAME(Optimizer):
     ) -> None:
         super().configure(locals())
 
+    _imports = Imports(
+        prefixes={  # mindformers'.
+            "exp_avg_sq_": "exp_avg_sq",
+            "exp_avg_sq_row_": "exp_avg_sq_row",
+            "exp_avg_sq_col_": "exp_avg_sq_col",
+            "exp_avg_insta_row_": "exp_avg_res_row",
+            "exp_avg_insta_col_": "exp_avg_res_col",
+        },
+        suffixes={  # mindone's.
+            "_m": "exp_avg.",
+            "_v": "exp_avg_sq.",
+            "_v_row": "exp_avg_sq_row.",
+            "_v_col": "exp_avg_sq_col.",
+            "_v_res_row": "exp_avg_res_row.",
+            "_v_res_col": "exp_avg_res_col.",
+        },
+    )
     states = (
         State("m", attribute="exp_avg", prefix="exp_avg."),
         State("exp_avg_sq", compress="nonnegative", when=lambda settings: not settings["factored"]),

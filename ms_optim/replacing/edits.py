@@ -82,7 +82,7 @@ def _changed_since_import(cls: type, sources: Mapping[ModuleType, str]) -> Itera
             if isinstance(node, ast.alias)
         }
         for name, value in list(names.items()):
-            if not (name in imported and inspect.isfunction(value)) and is_foreign(value):
+            if (name not in imported or _is_multitype(value)) and is_foreign(value):
                 yield f"{owner.__name__}.{name}"
         for node in body:
             if isinstance(node, ast.FunctionDef):
@@ -119,13 +119,17 @@ def functions_in(value: object, outer: tuple[object, ...] = ()) -> Iterator[Func
         inner = [value.fget, value.fset]
     elif isinstance(value, (staticmethod, classmethod)) or inspect.ismethod(value):
         inner = [value.__func__]
-    elif type(value).__name__ == "MultitypeFuncGraph":
+    elif _is_multitype(value):
         inner = [vars(value).get("default_func"), *(each for _, each in vars(value)["entries"])]
     elif callable(value) and not isinstance(value, type):  # Such as a partial or a mock.
         inner = [getattr(value, "func", None), inspect.getattr_static(value, "__call__", None)]
     for each in inner:
         if not any(each is seen for seen in outer):
             yield from functions_in(each, (*outer, value))
+
+
+def _is_multitype(value: object) -> bool:
+    return type(value).__name__ == "MultitypeFuncGraph"
 
 
 def _is_filled(cell: object) -> bool:

@@ -13,7 +13,7 @@ from ms_optim import devices
 from ms_optim.cell.optimizer import Optimizer
 from ms_optim.language.rule import Settings
 from ms_optim.optimizers import adam, sign
-from ms_optim.optimizers.drop_in import beta_power
+from ms_optim.optimizers.drop_in import StockCounter, beta_power
 from ms_optim.replacing import rules
 from ms_optim.settings import checks
 from ms_optim.settings.declaration import Stock
@@ -53,6 +53,25 @@ def _betas(betas: object, count: int) -> Settings:
 
 def _mindformers_adamw(betas: object, swap: bool, **same: object) -> Settings:
     return {**same, **_betas(betas, 2), "offload": bool(swap) and devices.current().is_cuda}
+
+
+def _mindone_came(eps: object, betas: object, **same: object) -> Settings:
+    eps1, eps2 = checks.numbers(*[checks.NON_NEGATIVE] * 2)("eps", eps)
+    return {**same, **_betas(betas, 3), "eps1": eps1, "eps2": eps2}
+
+
+def _mindformers_came(eps: object, **rest: object) -> Settings:
+    eps1, least_scale, eps2 = checks.numbers(*[checks.NON_NEGATIVE] * 3)("eps", eps)
+    unread = ("relative_step", "warmup_init", "compression", "loss_scale")  # By its step.
+    same = {name: value for name, value in rest.items() if name not in unread}
+    return {**same, "eps1": eps1, "eps2": eps2, "least_scale": least_scale}
+
+
+def _came_cannot_train(arguments: Settings) -> str | None:
+    flags = [name for name in ("relative_step", "warmup_init", "compression") if arguments[name]]
+    for name in (*flags, *(n for n in ("learning_rate", "beta1") if arguments[n] is None)):
+        return f"it cannot train with {name}={arguments[name]!r}"
+    return None if arguments["beta1"] else "it cannot train with beta1=0"
 
 
 _POWERS = beta_power("beta1", (1,)), beta_power("beta2", (1,))
@@ -96,11 +115,44 @@ REPLACEMENTS = {
     "mindone.transformers.mindspore_adapter.adamw.AdamWeightDecay": Replacement(
         adam.AdamWeightDecay, "2440cb8ae36fb694", _without_fusing
     ),
+    "mindone.trainers.came.CAME": Replacement(
+        rules.CAME,
+        "f72782ee87f06eb4",
+        _mindone_came,
+        {
+            "m": ("m", "exp_avg."),
+            "exp_avg_sq": ("v", "exp_avg_sq."),
+            "exp_avg_sq_row": ("v_row", "exp_avg_sq_row."),
+            "exp_avg_sq_col": ("v_col", "exp_avg_sq_col."),
+            "exp_avg_res_row": ("v_res_row", "exp_avg_res_row."),
+            "exp_avg_res_col": ("v_res_col", "exp_avg_res_col."),
+        },
+        Stock(saves_every_state=True, saves_suffixes=True),
+    ),
     "mindformers.core.optim.adamw.AdamW": Replacement(
         adam.AdamW,
         "fe2d29e1425d2906",
         _mindformers_adamw,
         {"m": ("exp_avg", "adam_m."), "v": ("exp_avg_sq", "adam_v.")},
         _DECAYS_ALL,
+    ),
+    "mindformers.core.optim.came.Came": Replacement(
+        rules.Came,
+        "4040405ba1029bb2",
+        _mindformers_came,
+        {
+            "exp_avg_sq": ("exp_avg_sq", "exp_avg_sq_"),
+            "exp_avg_sq_row": ("exp_avg_sq_row", "exp_avg_sq_row_"),
+            "exp_avg_sq_col": ("exp_avg_sq_col", "exp_avg_sq_col_"),
+            "exp_avg_res_row": ("exp_avg_insta_row", "exp_avg_insta_row_"),
+            "exp_avg_res_col": ("exp_avg_insta_col", "exp_avg_insta_col_"),
+        },
+        Stock(
+            exempts_norm_layers=False,
+            counters=(StockCounter("step", "afactor_step", (1,)),),
+            saves_every_state=True,
+        ),
+        ignored_keys=("grad_centralization", "weight_decay"),
+        unless=_came_cannot_train,
     ),
 }

@@ -67,6 +67,8 @@ class Stock:
     # Each key that holds one number for all parameters, with the per-tensor state that it is.
     shared: tuple[tuple[str, str], ...] = ()
     saves_every_master: bool = False  # Of float32 weights too.
+    saves_every_state: bool = False  # A single 0 stands for one that a parameter does not need.
+    saves_suffixes: bool = False  # Those of its `Imports`, in place of our prefixes.
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Imports:
     prefixes: Mapping[str, str] = field(default_factory=dict)  # Theirs, and the state that it is.
     recomputed: tuple[str, ...] = ()  # Numbers that some leave out, and that follow from `t`.
     when: Callable[[Settings], bool] | None = None  # Only so does their state mean the same.
+    suffixes: Mapping[str, str] = field(default_factory=dict)  # Theirs, and our prefix for it.
 
     def prefixes_for(self, settings: Settings) -> Mapping[str, str]:
         return self.prefixes if self.when is None or self.when(settings) else {}

@@ -1,4 +1,5 @@
 import importlib
+import logging
 import os
 import shutil
 import sys
@@ -49,6 +50,8 @@ def toolkit_class(monkeypatch, tmp_path):
             MindFormerRegister=types.SimpleNamespace(register=lambda kind: lambda cls: cls),
             MindFormerModuleType=types.SimpleNamespace(OPTIMIZER="optimizer"),
         )
+        stub("mindformers.core.context", is_legacy_model=bool)  # What its Muon imports.
+        stub("mindformers.tools.logger", logger=logging.getLogger("mindformers"))
         return getattr(importlib.import_module(".".join([*packages, module])), cls)
 
     yield found

@@ -24,6 +24,7 @@ ADAMW, LION, NADAM = (f"mindcv.optim.{n.lower()}.{n}" for n in ("AdamW", "Lion",
 MINT, BF16 = "mindone.trainers.adamw_mint.AdamW", "mindone.trainers.adamw_bf16.BF16AdamW"
 TRAINERS = "mindone.transformers.mindspore_adapter.adamw.AdamWeightDecay"
 FORMERS = "mindformers.core.optim.adamw.AdamW"
+CAME, FORMERS_CAME = "mindone.trainers.came.CAME", "mindformers.core.optim.came.Came"
 RATES = [0.05, 0.02, 0.04] * 4
 SHAPES = {"fc.weight": (5, 7), "norm.gamma": (9,), "conv.weight": (2, 16, 3, 2)}
 
@@ -81,6 +82,17 @@ CASES = {
     "formers": (FORMERS, list, (), {}),
     "formers_flat": (FORMERS, list, (0.05, [0.8, 0.9], 1e-3, 0.2, False), {}),
     "formers_groups": (FORMERS, with_rates, (RATES,), DECAY),
+    "came": (CAME, list, (), {}),
+    "came_flat": (CAME, list, (0.05, (1e-3, 1e-2), 0.5, (0.8, 0.9, 0.7), 0.9), {}),
+    "came_groups": (CAME, with_rates, (0.01,), {"betas": [0.9, 0.99, 0.9], **DECAY}),
+    "formers_came": (FORMERS_CAME, list, (0.01,), {}),
+    "formers_came_flat": (
+        FORMERS_CAME,
+        list,
+        (0.05, (0.1, 1.0, 0.2), 0.5, 0.6, 0.8, 0.7, 0.2, True),
+        {},
+    ),
+    "formers_came_groups": (FORMERS_CAME, grouped, (RATES,), {"loss_scale": 4, **DECAY}),
 }
 
 
@@ -195,6 +207,22 @@ def test_it_resumes_our_class_and_ours_resumes_it(toolkit_class):
     support.assert_same(support.state_of(again), support.state_of(ours))
 
 
+@pytest.mark.parametrize("name", [CAME, FORMERS_CAME])
+def test_our_came_takes_the_state_of_a_toolkits(name, toolkit_class, tmp_path):
+    cls = toolkit_class(name)
+    theirs, between = cls(parameters(), 0.01), replaced(cls, parameters(), 0.01)
+    states = []
+    for earlier in (theirs, between):
+        support.run(earlier, 2)
+        ours = ms_optim.CAME(parameters())
+        ours.load_state_dict(support.through_a_file(earlier, tmp_path))
+        states.append(support.values([*ours.exp_avg, *ours.exp_avg_sq, *ours.exp_avg_sq_row]))
+        assert all(each.asnumpy().all() for each in (*ours.exp_avg_res_col, *ours.exp_avg_res_row))
+    support.assert_close(*states, 2e-5)
+    assert between.state_dict().keys() >= theirs.parameters_dict().keys() - SHAPES.keys()
+    support.assert_same(support.run(copy.deepcopy(between), 1), support.run(between, 1))
+
+
 def left(build, caplog):
     """Gives the one line that building an optimizer twice logs."""
     caplog.clear()
@@ -292,3 +320,10 @@ def test_it_stays_where_a_stock_class_would(toolkit_class, monkeypatch, caplog):
         assert "mindone's ZeRO" in left(cls, caplog)
     monkeypatch.setattr(devices, "current", lambda: devices.ASCEND)
     assert "no faster kernel for Ascend" in left(cls, caplog)
+
+
+def test_a_came_that_would_not_train_stays(toolkit_class, caplog):
+    cls = toolkit_class(FORMERS_CAME)
+    assert "with beta1=0" in left(lambda params: cls(params, 0.1, beta1=0.0), caplog)
+    with installed(), pytest.raises(ValueError, match="only supports compression equals False"):
+        cls(parameters(), 0.1, compression=True)
