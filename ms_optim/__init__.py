@@ -27,6 +27,7 @@ from ms_optim.optimizers.shampoo import Shampoo
 from ms_optim.optimizers.sign import Lion, Rprop
 from ms_optim.optimizers.soap import SOAP
 from ms_optim.replacing.names import install, uninstall
+from ms_optim.replacing.registering import register_with_mindformers
 from ms_optim.settings.loss_scale import DynamicLossScale
 from ms_optim.training.batch_norm import update_bn
 from ms_optim.training.monitor import Monitor
@@ -90,6 +91,7 @@ __all__ = [
     "language",
     "load_shards",
     "names",
+    "register_with_mindformers",
     "save_shards",
     "schedules",
     "sparse",

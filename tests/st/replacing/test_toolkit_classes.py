@@ -96,6 +96,7 @@ CASES = {
 }
 
 
+@pytest.mark.some(7)
 @pytest.mark.parametrize("case", CASES)
 def test_results_and_checkpoints_are_the_toolkits(case, mode, toolkit_class, tmp_path):
     name, arrange, args, kwargs = CASES[case]

@@ -1,15 +1,17 @@
-"""mindcv, mindyolo and mindone, unedited, under `ms-optim run` and without.
+"""mindcv, mindyolo, mindone and mindformers, unedited, under `ms-optim run` and without.
 
 MS_OPTIM_TOOLKITS names the folder that they are installed in; ci/test.sh makes one.
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import mindspore as ms
+import numpy as np
 import pytest
 import torch
 
@@ -20,13 +22,13 @@ FOLDER = os.environ.get("MS_OPTIM_TOOLKITS")
 pytestmark = pytest.mark.skipif(not FOLDER, reason="MS_OPTIM_TOOLKITS names no folder")
 
 
-def results(toolkit, mode, folder, *others, installed=False):
+def results(toolkit, mode, folder, *others, installed=False, **variables):
     script = Path(__file__).parent / f"toolkits/train_{toolkit}.py"
     python = [sys.executable, *["-m", "ms_optim", "run"] * installed]
     path = os.pathsep.join([str(support.ROOT), os.environ.get("PYTHONPATH", ""), FOLDER])
     done = subprocess.run(
         [*python, script, support.DEVICE, str(support.MODES[mode]), folder, *others],
-        env={**os.environ, "PYTHONPATH": path},
+        env={**os.environ, "PYTHONPATH": path, **variables},
         cwd=folder.parent,
         capture_output=True,
         text=True,
@@ -44,19 +46,40 @@ def results(toolkit, mode, folder, *others, installed=False):
             "mindcv": "pynative",
             "mindyolo": "graph",
             "mindone": "graph",
+            "mindone_trainer": "pynative",
+            "mindformers": "graph",
         }.items()
         for mode in support.MODES
     ],
 )
 def test_a_toolkit_trains_logs_and_resumes_as_on_stock(toolkit, mode_name, tmp_path):
-    stock = results(toolkit, mode_name, tmp_path / "stock")
-    ours = results(toolkit, mode_name, tmp_path / "ours", tmp_path / "stock", installed=True)
-    for case, (first, resumed) in stock.items():
+    """The second run also resumes the first: ours does so in graph mode, and stock in PyNative."""
+    ours_first = mode_name == "pynative"
+    earlier = results(toolkit, mode_name, tmp_path / "a", installed=ours_first)
+    later = results(toolkit, mode_name, tmp_path / "b", tmp_path / "a", installed=not ours_first)
+    for case, (first, resumed) in earlier.items():
         assert first["weights"] != resumed["weights"] and len(first["rates"]) == 4
-        for found, expected in zip(ours[case], (first, resumed, resumed), strict=True):
-            assert found["class"].startswith("ms_optim") is (case != "its_own")
+        for found, expected in zip(later[case], (first, resumed, resumed), strict=True):
+            ours, stock = (expected, found) if ours_first else (found, expected)
+            assert ours["class"].startswith("ms_optim") is (case != "its_own")
+            assert not stock["class"].startswith("ms_optim")
             support.assert_close(found["weights"], expected["weights"], 2e-5)
             support.assert_close(found["rates"], expected["rates"], 1e-6)
+
+
+@pytest.mark.long
+@pytest.mark.some(1)
+@pytest.mark.parametrize("mode_name", support.MODES)
+@pytest.mark.parametrize("part", range(5))
+def test_our_classes_train_under_mindformers_step(part, mode_name, tmp_path):
+    names = [*ms_optim.names(), "ms_optim.AdamW"][part::5]
+    found = results("ours_in_mindformers", mode_name, tmp_path / "runs", NAMES=" ".join(names))
+    assert list(found) == names
+    cosine = [0.025 * (1 + math.cos(math.pi * step / 6)) for step in range(6)]
+    for name, (first, resumed) in found.items():
+        assert first["rates"] + resumed["rates"] == pytest.approx([0, 0.025, *cosine], rel=1e-3)
+        assert first["weights"] != resumed["weights"], name
+        assert all(np.isfinite(each).all() for each in resumed["weights"]), name
 
 
 SWAPS = {
