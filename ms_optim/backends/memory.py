@@ -65,7 +65,9 @@ def share(parameter: ms.Parameter, array: np.ndarray) -> None:
 
 
 def parameter_over(array: np.ndarray, name: str) -> ms.Parameter:
-    parameter = ms.Parameter(ms.Tensor(np.zeros((), array.dtype)), name=name, requires_grad=False)
+    parameter = ms.common.Parameter(
+        ms.Tensor(np.zeros((), array.dtype)), name=name, requires_grad=False
+    )
     share(parameter, array)
     return parameter
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ms_optim.checkpoints.saved import Saved
+from ms_optim.protocols import Cell
 from ms_optim.schedules.base import Schedule
 from ms_optim.settings.request import value_of_cell
 
@@ -61,7 +62,7 @@ def take_muons(saved: Saved, target: Target) -> None:
             saved.move({summed: f"momentum_buffer.{name}"})
 
 
-def _at_saved_step(setting: object, saved: Saved) -> float:
+def _at_saved_step(setting: float | Schedule | Cell, saved: Saved) -> float:
     if isinstance(setting, float):
         return setting
     step = next((int(saved.amount(k)) for k in ("global_step", "state_step") if k in saved), 0)

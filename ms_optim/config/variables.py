@@ -79,5 +79,5 @@ def _filtered(params: object, keep: Callable[[ms.Parameter], bool]) -> object:
         if isinstance(each, Mapping)
         else each
         for each in params
-        if not isinstance(each, ms.Parameter) or keep(each)
+        if not isinstance(each, ms.common.Parameter) or keep(each)
     ]

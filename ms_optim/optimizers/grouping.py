@@ -140,7 +140,9 @@ def _parameters_of(name: str, layer: object, parameters: list[ms.Parameter]) -> 
         advice = "; name a frozen layer by its Cell"
         return matching(checks.patterns(name, layer)[0], parameters, advice)
     held = list(layer.get_parameters()) if isinstance(layer, nn.Cell) else layer
-    if not isinstance(held, list) or not all(isinstance(each, ms.Parameter) for each in held):
+    if not isinstance(held, list) or not all(
+        isinstance(each, ms.common.Parameter) for each in held
+    ):
         raise TypeError(
             f"{name} must be a list of Parameters, a Cell or a regular expression, got {layer!r}"
         )

@@ -303,7 +303,7 @@ def _flat(tensor: object) -> np.ndarray:
 def _parameters(params: object) -> list[ms.Parameter]:
     listed = as_list("params", params)
     for each in listed:
-        if not isinstance(each, ms.Parameter):
+        if not isinstance(each, ms.common.Parameter):
             raise TypeError(f"LBFGS takes Parameters, and no groups, got {type(each).__name__}")
         if each.dtype not in (ms.float32, ms.float64):
             raise TypeError(f"parameter {each.name!r} must be float32 or float64, got {each.dtype}")

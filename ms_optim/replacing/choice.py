@@ -77,7 +77,7 @@ def _holds_ours(values: Iterable[object], keys: set[str]) -> bool:
             return bool(value.keys() & keys) or _holds_ours(value.values(), keys)
         if isinstance(value, (list, tuple)):
             return _holds_ours(value, keys)
-        if isinstance(value, ms.Parameter):
+        if isinstance(value, ms.common.Parameter):
             return table_behind(value) is not None
         return any(each.__module__.startswith("ms_optim.") for each in type(value).__mro__)
 

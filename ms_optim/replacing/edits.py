@@ -95,10 +95,10 @@ def _changed_since_import(cls: type, sources: Mapping[ModuleType, str]) -> Itera
     for module, source in sources.items():
         yield from in_namespace(module, ast.parse(source).body)
     for base in cls.__mro__:
-        module = sys.modules.get(base.__module__)
+        home = sys.modules.get(base.__module__)
         if base.__name__ == "Optimizer":  # MindSpore's, whose methods the step calls.
             yield from in_namespace(base, [])
-        elif module in sources and getattr(module, base.__name__, None) is not base:
+        elif home in sources and getattr(home, base.__name__, None) is not base:
             yield f"{base.__module__}.{base.__name__}"
 
 

@@ -43,8 +43,8 @@ def _class_that_calls(name: str, build: Callable[..., nn.Cell]) -> type:
 def _creating(name: str) -> Callable[..., nn.Cell]:
     def build(params: Iterable[object], model: nn.Cell | None = None, **given: object) -> nn.Cell:
         """mindformers' trainer passes the `model` to a class named Muon."""
-        if name == "Muon" and hasattr(model, "get_muon_filter"):
-            params = _split_for_muon(params, model.get_muon_filter())
+        if get_filter := getattr(model, "get_muon_filter", None):
+            params = _split_for_muon(params, get_filter())
         return registry.create(name, params, **given)
 
     return build
@@ -58,7 +58,7 @@ def _split_for_muon(
     parts = (
         {**group, **keys, "params": [p for p in group["params"] if takes_muon(p) == is_muons]}
         for group in groups
-        for is_muons, keys in ((True, {}), (False, {"use_muon": False}))
+        for is_muons, keys in ((True, {}), (False, {"rule": "AdamW"}))
     )
     return [*(each for each in parts if each["params"]), {"order_params": order}]
 

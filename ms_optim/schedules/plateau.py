@@ -156,7 +156,7 @@ class ReduceOnPlateau(ms.train.Callback):
 
 def _adjustable(optimizer: nn.Optimizer) -> nn.Optimizer:
     rate = getattr(optimizer, "learning_rate", None)
-    is_one_number = isinstance(rate, ms.Parameter) and rate.shape == ()
+    is_one_number = isinstance(rate, ms.common.Parameter) and rate.shape == ()
     if not (is_one_number or hasattr(optimizer, "_lower_rates")):
         raise TypeError(
             f"{type(optimizer).__name__} has no single learning_rate to lower; "

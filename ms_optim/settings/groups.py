@@ -250,7 +250,7 @@ def as_list(name: str, value: object) -> list[Any]:
 
 def _parameters(name: str, listed: list[Parameter]) -> list[Parameter]:
     for position, parameter in enumerate(listed):
-        if not isinstance(parameter, ms.Parameter):
+        if not isinstance(parameter, ms.common.Parameter):
             raise TypeError(
                 f"{name} must hold Parameters, got {type(parameter).__name__} "
                 f"at position {position}"

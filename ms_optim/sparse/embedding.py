@@ -80,7 +80,9 @@ class Lookups(nn.Cell):
     def _connect(self, shape: tuple[int, ...], padding_idx: int | None) -> None:
         self.vocab_size, self.embedding_size = shape
         self.padding_idx = padding_idx
-        self.handle = ms.Parameter(ms.Tensor(np.full(TICKETS, AT_REST, np.float32)), name="handle")
+        self.handle = ms.common.Parameter(
+            ms.Tensor(np.full(TICKETS, AT_REST, np.float32)), name="handle"
+        )
         self.handle.sparse_table = self
 
     @property
@@ -191,7 +193,7 @@ class Embedding(Lookups):
         DeviceWeights.make(self.weights, self, is_dense=False)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name != "embedding_table" or not isinstance(value, ms.Parameter):
+        if name != "embedding_table" or not isinstance(value, ms.common.Parameter):
             super().__setattr__(name, value)
         elif value is not self.weights:
             self._replace_weights(value)
@@ -312,7 +314,7 @@ class HostEmbedding(Lookups):
             own_parameters(self)[key] = StateView.onto(entry)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name == "embedding_table" and isinstance(value, ms.Parameter):
+        if name == "embedding_table" and isinstance(value, ms.common.Parameter):
             raise TypeError(
                 "the embedding_table of a HostEmbedding lies on the host, and cannot be replaced; "
                 "write to it with set_data, or use sparse.Embedding for tied weights"

@@ -39,7 +39,7 @@ class Weights(ms.Parameter, ms.Tensor):
 
     @is_dense.setter
     def is_dense(self, value: bool) -> None:
-        ms.Parameter.requires_grad.fset(self, value and not self.sparse_table.has_own_rule)
+        ms.common.Parameter.requires_grad.fset(self, value and not self.sparse_table.has_own_rule)
 
     @property
     def requires_grad(self) -> bool:
@@ -62,7 +62,7 @@ class Weights(ms.Parameter, ms.Tensor):
 
     @name.setter
     def name(self, value: str) -> None:
-        ms.Parameter.name.fset(self, value)
+        ms.common.Parameter.name.fset(self, value)
 
 
 class DeviceWeights(Weights):

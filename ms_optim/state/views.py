@@ -25,7 +25,7 @@ class SpecialParameter(ms.Parameter, ms.Tensor):
     def __reduce_ex__(
         self, protocol: object
     ) -> tuple[Callable[..., ms.Parameter], tuple[object, ...]]:
-        return ms.Parameter, (ms.Tensor(self.asnumpy().copy()), self.name, False)
+        return ms.common.Parameter, (ms.Tensor(self.asnumpy().copy()), self.name, False)
 
     def __deepcopy__(self, memo: object) -> ms.Parameter:
         build, arguments = self.__reduce_ex__(None)

@@ -59,7 +59,7 @@ def assigned_by(stock: type) -> set[str]:
 
 
 def _dummy() -> list[ms.Parameter]:
-    return [ms.Parameter(ms.Tensor(np.zeros(1, np.float32)), name="dummy")]
+    return [ms.common.Parameter(ms.Tensor(np.zeros(1, np.float32)), name="dummy")]
 
 
 class StockView:
@@ -93,7 +93,9 @@ class StockView:
             return self.parameters if name == "params" else self.param_length
         found = vars(self._twin).get(name, ABSENT) if self._twin is not None else ABSENT
         return (
-            ABSENT if isinstance(found, (ms.Parameter, ms.ParameterTuple)) else self._widened(found)
+            ABSENT
+            if isinstance(found, (ms.common.Parameter, ms.ParameterTuple))
+            else self._widened(found)
         )
 
     def is_stock_setting(self, name: str) -> bool:

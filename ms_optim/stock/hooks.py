@@ -118,7 +118,7 @@ class StockOptimizer(nn.Optimizer):
         """
         if isinstance(param, list):
             return [self.get_lr_parameter(each) for each in param]
-        if not isinstance(param, ms.Parameter):
+        if not isinstance(param, ms.common.Parameter):
             raise WrongKindError(f"param must be a Parameter or a list of them, got {param!r}")
         for position, parameter in enumerate(self.parameters):
             if parameter is param:

@@ -79,7 +79,7 @@ def _check_shape(weight: ms.Parameter, saved: object) -> None:
     """Refuse a wrong shape now. MindSpore would first write the weights before this one."""
     shape = getattr(saved, "shape", weight.shape)
     is_padded = len(shape) > weight.ndim and math.prod(shape) == weight.size
-    if shape != weight.shape and not is_padded and isinstance(weight, ms.Parameter):
+    if shape != weight.shape and not is_padded and isinstance(weight, ms.common.Parameter):
         raise StateError(f"{weight.name!r} must have shape {weight.shape}, got {shape}")
 
 

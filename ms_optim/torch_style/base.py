@@ -156,7 +156,7 @@ class TorchStyle(Optimizer):
         if "params" not in group:
             return group
         params = group["params"]
-        listed = [params] if isinstance(params, ms.Parameter) else as_list("params", params)
+        listed = [params] if isinstance(params, ms.common.Parameter) else as_list("params", params)
         name = group["name"] if isinstance(group.get("name"), str) else None
         return {"params": listed, "name": name, **self._settings_of(group)}
 
@@ -177,8 +177,12 @@ class TorchStyle(Optimizer):
                     group.show({key: now[names]})
             if (rate := self._view.held_rate(ours)) is not None:
                 group.show({"lr": rate})
-            elif not isinstance(group["lr"], ms.Parameter):  # An empty group's is never read.
-                group.show({"lr": ms.Parameter(float(group["lr"]), f"unused_rate_{ours.number}")})
+            elif not isinstance(
+                group["lr"], ms.common.Parameter
+            ):  # An empty group's is never read.
+                group.show(
+                    {"lr": ms.common.Parameter(float(group["lr"]), f"unused_rate_{ours.number}")}
+                )
         self.__dict__.update(
             lrs=[group["lr"] for group in shown],
             group_start_id=list(accumulate((len(group["params"]) for group in shown), initial=0)),

@@ -21,7 +21,7 @@ def statistics_of(network: nn.Cell) -> list[ms.Parameter]:
     cells = (cell for _, cell in network.cells_and_names())
     pairs = ([getattr(cell, name, None) for name in pair] for cell in cells for pair in _STATISTICS)
     found: Iterable[list[ms.Parameter]] = (
-        pair for pair in pairs if all(isinstance(each, ms.Parameter) for each in pair)
+        pair for pair in pairs if all(isinstance(each, ms.common.Parameter) for each in pair)
     )
     return list({id(each): each.init_data() for pair in found for each in pair}.values())
 

@@ -68,7 +68,7 @@ class EagerStep:
             if 0 < start <= address < start + size:
                 return ms.Tensor.from_numpy(gradient.asnumpy().copy())
         # A graph is compiled anew for each Parameter that it is given.
-        return ms.Tensor(gradient) if isinstance(gradient, ms.Parameter) else gradient
+        return ms.Tensor(gradient) if isinstance(gradient, ms.common.Parameter) else gradient
 
 
 def _zeros_like(weight: ms.Parameter) -> ms.Tensor:

@@ -21,7 +21,7 @@ _serial = itertools.count()
 def counter(name: str, value: float) -> ms.Parameter:
     """Make a Parameter that counts exactly up to 2^53. Graphs tell Parameters apart by name."""
     held = ms.Tensor(float(value), ms.float64)
-    return ms.Parameter(held, f"{name}_{next(_serial)}", requires_grad=False)
+    return ms.common.Parameter(held, f"{name}_{next(_serial)}", requires_grad=False)
 
 
 class OnHost(nn.Cell):

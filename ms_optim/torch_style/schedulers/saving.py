@@ -99,7 +99,7 @@ def _torchs_writes(scheduler: object, state: Mapping[str, object]) -> list[Calla
     for key, value in state.items():
         if (name := _OUR_NAMES.get(key, key)) not in own or name.startswith("_"):
             continue
-        if isinstance(own[name], ms.Parameter):
+        if isinstance(own[name], ms.common.Parameter):
             writes.append(partial(_assign, own[name], as_float(value)))
         elif name == "lr_lambdas":  # The attributes of those that are objects.
             pairs = zip(own[name], _listed(value))
@@ -128,7 +128,9 @@ def _check_class(scheduler: object, state: Mapping[str, object]) -> None:
 
 
 def _parameters(member: object) -> dict[str, ms.Parameter]:
-    return {name: each for name, each in vars(member).items() if isinstance(each, ms.Parameter)}
+    return {
+        name: each for name, each in vars(member).items() if isinstance(each, ms.common.Parameter)
+    }
 
 
 def _assign(parameter: ms.Parameter, value: float) -> None:

@@ -224,6 +224,17 @@ def test_our_came_takes_the_state_of_a_toolkits(name, toolkit_class, tmp_path):
     support.assert_same(support.run(copy.deepcopy(between), 1), support.run(between, 1))
 
 
+def test_a_rebound_name_of_mindspores_breaks_nothing(toolkit_class, monkeypatch, tmp_path):
+    """A step of mindone's Trainer does that."""
+    cls, params, others = toolkit_class(TRAINERS), parameters(), parameters(1)
+    monkeypatch.setattr(ms, "Parameter", params[0])
+    first, second = (replaced(cls, grouped(each), RATES) for each in (params, others))
+    support.run(first, 2)
+    ms.load_param_into_net(second, support.through_a_file(first, tmp_path))
+    assert first.eps > 0 and first.get_lr_parameter(params[0]).size == len(RATES)
+    support.assert_same(support.run(copy.deepcopy(second), 1), support.run(first, 1))
+
+
 def left(build, caplog):
     """Gives the one line that building an optimizer twice logs."""
     caplog.clear()
