@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ms_optim.cli import kge_answers
-from ms_optim.kge import commands, flags
+from ms_optim.kge import commands, flags, launching
 
 
 class _Action(NamedTuple):
@@ -22,7 +22,7 @@ ACTIONS = {
     "train": _Action(
         "train embeddings, and validate, test and save them",
         flags.add_training_flags,
-        commands.train,
+        commands.train_as_launched,
         """With lines of head, relation and tail in data/NAME/train.txt and test.txt:
   ms-optim kge train --model ComplEx --dataset NAME -adv --max_step 2000 --test
 Then give the folder that it prints to eval or predict, as --model_path.""",
@@ -71,6 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     action = ACTIONS[arguments.action]
+    if arguments.action != "train":
+        launching.refuse_msrun(f"kge {arguments.action}", "run it without msrun")
     del arguments.action, arguments.subcommand  # The rest are flags, which a save records.
     try:
         action.run(arguments)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import ms_optim
+from ms_optim.engine.ranks.job import RankError
 
 # Each is a module here, with `add_arguments(parser)` and `run(arguments) -> exit status`.
 _COMMANDS = {
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return command.run(arguments)
     try:
         return command.run(arguments)
-    except (ValueError, OSError, ms_optim.FusedUnavailableError) as error:
+    except (ValueError, OSError, RankError, ms_optim.FusedUnavailableError) as error:
         print(f"ms-optim: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -59,6 +59,11 @@ def trace_rows(
     return Program((kernel,), tuple(map(Scalar, inputs)))
 
 
+def squares_repeats(program: Program) -> bool:
+    """Tell whether a traced rule reads the squares of a repeated id's gradients one by one."""
+    return _SQUARES.node in _nodes_of(program.kernels[0])
+
+
 def _nodes_of(kernel: Kernel) -> list[Node]:
     return nodes.walk(part for each in kernel.stores for part in (each.value, each.when))
 

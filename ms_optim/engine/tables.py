@@ -21,6 +21,7 @@ from ms_optim.backends.gradients import WhileCompiling, counted
 from ms_optim.backends.layout import Region
 from ms_optim.compiler.counts import COUNT, UPDATES
 from ms_optim.compiler.rows import FROZEN, SQUARES, TABLE_UPDATES, of_table
+from ms_optim.engine.ranks.job import ranks_met
 from ms_optim.engine.step import DenseStep
 from ms_optim.protocols import SparseTable, table_behind
 from ms_optim.settings.request import Request
@@ -160,12 +161,18 @@ class StepWithTables(EagerCell):
             no_tickets=ms.Tensor(np.zeros(handles[0].shape, np.float32)),
             frozen=ms.Tensor(np.array([FROZEN], memory.held_as("float64"))),
             trainable_in_graph=WhileCompiling(trainable),
+            has_other_ranks=WhileCompiling(lambda *_: ranks_met().count > 1),
             _trainable=trainable,
             _count=len(request.parameters),
         )
 
     def construct(self, gradients: Sequence[ms.Tensor | None]) -> ms.Tensor:
-        applied, updates = self.run(gradients, self.trainable_in_graph(gradients))
+        trainable = self.trainable_in_graph(gradients)
+        if self.has_other_ranks(self.no_tickets):  # The rows must not travel among the AllReduces.
+            for handle in self.handles:
+                tickets = self.no_tickets if gradients[handle] is None else gradients[handle]
+                gradients = with_item(gradients, handle, ops.depend(tickets, gradients))
+        applied, updates = self.run(gradients, trainable)
         return ops.depend(applied, updates)
 
     def __call__(self, gradients: object) -> ms.Tensor:

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from typing import TextIO
 
@@ -13,16 +14,20 @@ from tqdm import tqdm
 
 from ms_optim.support.files import printable
 
+muted = threading.Event()  # Set on all ranks of a job but the first, which prints for them.
+
 
 def note(text: str) -> None:
-    with outliving_its_reader(sys.stderr):
-        tqdm.write(f"note: {text}", file=sys.stderr)
+    if not muted.is_set():
+        with outliving_its_reader(sys.stderr):
+            tqdm.write(f"note: {text}", file=sys.stderr)
 
 
 def say(text: str) -> None:
-    with outliving_its_reader(sys.stdout):
-        tqdm.write(printable(text), file=sys.stdout)
-        sys.stdout.flush()
+    if not muted.is_set():
+        with outliving_its_reader(sys.stdout):
+            tqdm.write(printable(text), file=sys.stdout)
+            sys.stdout.flush()
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
 
+from ms_optim.engine.ranks.job import Ranks
 from ms_optim.kge import plans
 from ms_optim.kge.flag_kinds import from_keywords
 from ms_optim.kge.flags import add_training_flags
@@ -30,8 +31,21 @@ def recorded(flags: Namespace) -> Record:
     return {**record, "data_path": str(flags.data_path.absolute())}
 
 
-def find(flags: Namespace) -> Checkpoint:
-    """Gives the latest that fits, and completes the flags from it."""
+def find(flags: Namespace, ranks: Ranks) -> Checkpoint:
+    """Gives the latest that fits, and completes the flags from it. Only rank 0 looks."""
+    task, described = "finding the checkpoint", ("", "")
+    with ranks.together(task):
+        if ranks.own == 0:
+            found = _latest(flags)
+            described = str(found.folder), found.description()
+    folder, description = ranks.gather_objects(task, described)[0]
+    found = Checkpoint.described(Path(folder), description)
+    with ranks.together(task):
+        _complete(flags, found)
+    return found
+
+
+def _latest(flags: Namespace) -> Checkpoint:
     if flags.resume is True:  # The command is the whole of the first one, defaults and all.
         place, compared = flags.save_emb or flags.save_path, vars(flags).keys()
         runs = [place] if flags.save_emb or not place.is_dir() else place.iterdir()
@@ -56,7 +70,6 @@ def find(flags: Namespace) -> Checkpoint:
             f"cannot resume from {found[0].folder}: {differences}. "
             "Give the earlier values, or drop --resume to start a new run"
         )
-    _complete(flags, fitting[0])
     return fitting[0]
 
 

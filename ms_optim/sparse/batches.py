@@ -21,6 +21,7 @@ class Waiting:
 
     ids: np.ndarray
     gradients: np.ndarray
+    is_elsewhere = False  # Other ranks have rows of it, even if this one has none.
 
 
 def out_of_range(ids: np.ndarray, rows: int) -> IndexError:

@@ -17,20 +17,31 @@ from ms_optim.backends import memory
 from ms_optim.backends.fallback import fused_or_none
 from ms_optim.backends.generated import EagerCell
 from ms_optim.compiler.codecs import Plain
+from ms_optim.engine.ranks.job import ranks_met
+from ms_optim.engine.ranks.rounds import run
 from ms_optim.language.nodes import Level, Slot
 from ms_optim.protocols import table_behind
 from ms_optim.settings import checks
 from ms_optim.settings.options import requested_backend
 from ms_optim.settings.request import Request
 from ms_optim.sparse.device_mailbox import DeviceMailbox
+from ms_optim.sparse.divided import DividedTable
 from ms_optim.sparse.host import HostTable
-from ms_optim.sparse.lookups import AllRows, DeviceRows, HostRows, Tracked, TrackedTable
+from ms_optim.sparse.lookups import (
+    AllRows,
+    DeviceRows,
+    DividedRows,
+    HostRows,
+    Tracked,
+    TrackedTable,
+)
 from ms_optim.sparse.mailbox import Mailbox
 from ms_optim.sparse.pages import copy_of
+from ms_optim.sparse.pooling import Pool
 from ms_optim.sparse.table import weight_array
 from ms_optim.sparse.table_step import DevicePlan, HostPlan
 from ms_optim.sparse.tickets import AT_REST, TICKETS
-from ms_optim.sparse.weights import DeviceWeights, HostWeights, Weights
+from ms_optim.sparse.weights import DeviceWeights, DividedWeights, HostWeights, ShareView, Weights
 from ms_optim.state.entries import StateEntry
 from ms_optim.state.views import StateView
 from ms_optim.stock.frames import is_differentiated_eagerly
@@ -74,6 +85,8 @@ class _WholeTable(property):
 class Lookups(nn.Cell):
     """What both kinds of embedding do. `handle` stands for the table among trainable Parameters."""
 
+    _is_divided = False
+
     def __init_subclass__(cls) -> None:
         cls.embedding_table = _WholeTable(cls._whole_table)  # A graph misses inherited properties.
 
@@ -104,7 +117,9 @@ class Lookups(nn.Cell):
             self.__dict__.update(_mailbox=mailbox, _rows=rows, _tracked=Tracked(mailbox))
         else:
             all_rows = AllRows(self._mailbox, self.handle)
-            self.__dict__.update(all_rows=all_rows, _tracked_table=TrackedTable(all_rows))
+            self.__dict__.update(
+                all_rows=all_rows, _tracked_table=TrackedTable(self._mailbox, all_rows.ids)
+            )
         return self.__dict__[name]
 
     def _whole_table(self) -> ms.Tensor:
@@ -124,9 +139,15 @@ class Lookups(nn.Cell):
     def row_gradients(self, gradient: ms.Tensor) -> tuple[np.ndarray, np.ndarray]:
         """Turn `handle`'s gradient into ids and a gradient row for each, for a step of your own.
 
-        Repeats are not summed. This uses the gradient up, as an optimizer does.
+        Repeats are not summed. This uses the gradient up, as an optimizer does. Under data
+        parallelism every rank must call it, and gets the rows of all, or of a `DividedTable` those
+        that it holds.
         """
-        return self._mailbox.joined(self._mailbox.collect(memory.to_numpy(gradient)))
+        pool, tickets = Pool(self._mailbox, None, self._is_divided), memory.to_numpy(gradient)
+        if (ranks := pool.ranks()) is None:
+            return self._mailbox.joined(pool.collect_alone(tickets))
+        pooled = pool.pooled(pool.claim(tickets, ranks), ranks, pool.is_divided)
+        return run(ranks, "calling row_gradients()", pooled)[0]
 
     def __getstate__(self) -> _State:
         base, attributes = super().__getstate__()
@@ -152,8 +173,8 @@ class Embedding(Lookups):
     Parameter `embedding_table`, as in `mindspore.nn.Embedding`. Other layers can share it, and
     `embedding_table.requires_grad = False` freezes it. The layer takes no `use_one_hot`.
 
-    One gradient holds up to 1,023 lookups into a table, each of any size. In a graph, that size
-    cannot be dynamic.
+    One gradient holds up to 1,023 lookups into a table, which a job's ranks share equally. Each
+    is of any size, but in a graph that size cannot be dynamic.
 
     Args:
         vocab_size: The number of rows.
@@ -227,8 +248,9 @@ class Embedding(Lookups):
 
     def _parts(self) -> tuple[Mailbox, EagerCell]:
         table, device = self.weights, devices.current()
+        stays_on_gpu = device.is_cuda and ranks_met().count == 1  # Ranks exchange on the host.
         mailbox = fused_or_none(
-            requested_backend() if device.is_cuda else "primitive",
+            requested_backend() if stays_on_gpu else "primitive",
             lambda: DeviceMailbox(table.shape, self.padding_idx, device.stream()),
         ) or Mailbox(table.shape, self.padding_idx)
         if isinstance(mailbox, DeviceMailbox):
@@ -281,7 +303,8 @@ class HostEmbedding(Lookups):
     network's checkpoints hold the weights, as `embedding_table`, and the table's state.
 
     Args:
-        table: It may be shared between processes, and updated asynchronously.
+        table: A `HostTable`, which may be shared between processes and updated asynchronously, or
+            a `DividedTable`. Every rank must then make each lookup, and call `save_shards` to save.
         padding_idx: A row that is never updated.
 
     Examples:
@@ -294,24 +317,41 @@ class HostEmbedding(Lookups):
 
     has_own_rule = True
 
-    def __init__(self, table: HostTable, *, padding_idx: int | None = None) -> None:
+    def __init__(self, table: HostTable | DividedTable, *, padding_idx: int | None = None) -> None:
         super().__init__()
-        if not isinstance(table, HostTable):
-            raise TypeError(f"table must be a HostTable, got {type(table).__name__}")
+        if not isinstance(table, (HostTable, DividedTable)):
+            raise TypeError(
+                f"table must be a HostTable or a DividedTable, got {type(table).__name__}"
+            )
         self.__dict__["table"] = table
         self._show_arrays()
         self._connect(table.shape, _checked_padding(padding_idx, table.shape[0]))
-        HostWeights.make(self.weights, self, is_dense=False)
+        self._adopt_weights()
+
+    @property
+    def _own_table(self) -> HostTable:
+        return self.table.own if isinstance(self.table, DividedTable) else self.table
+
+    @property
+    def _is_divided(self) -> bool:  # type: ignore[override]
+        return isinstance(self.table, DividedTable) and self.table._ranks.count > 1
+
+    def _adopt_weights(self) -> None:
+        kind = DividedWeights if isinstance(self.table, DividedTable) else HostWeights
+        kind.make(self.weights, self, is_dense=False)
 
     def _show_arrays(self) -> None:
-        table, rule = self.table, self.table._rule
+        table, rule = self._own_table, self._own_table._rule
         for name, slot in zip(
             (*rule.names, "step"), (*rule.slots, Slot("step", Level.TENSOR, "int64"))
         ):
             key = "embedding_table" if name == "weights" else f"table_{name}"
             shape, places = table._saved_array(name).shape, {slot: _HostArray(table, name)}
             entry = StateEntry("", key, name, shape, Plain(slot), places)
-            own_parameters(self)[key] = StateView.onto(entry)
+            own_parameters(self)[key] = view = StateView.onto(entry)
+            if isinstance(self.table, DividedTable) and name != "step":
+                view.__class__, view.row_share = ShareView, self.table._share(name)
+                view.layerwise_parallel = self._is_divided  # MindSpore must not broadcast it.
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "embedding_table" and isinstance(value, ms.common.Parameter):
@@ -325,10 +365,12 @@ class HostEmbedding(Lookups):
         return self._look_up(self.all_rows.ids)
 
     def _parts(self) -> tuple[Mailbox, EagerCell]:
-        return Mailbox(self.table.shape, self.padding_idx), HostRows(self.table)
+        rows = DividedRows(self.table) if self._is_divided else HostRows(self._own_table)
+        return Mailbox(self.table.shape, self.padding_idx), rows
 
     def plan(self, request: Request, position: int) -> HostPlan:
-        return HostPlan(self.table, self._mailbox, request, position)
+        pool = Pool(self._mailbox, self._own_table._rule, self._is_divided, self._own_table)
+        return HostPlan(self._own_table, pool, request, position)
 
     def __getstate__(self) -> _State:
         """The table holds what the views show, so only their names are copied."""
@@ -345,4 +387,4 @@ class HostEmbedding(Lookups):
         for key, name in names.items():
             own_parameters(self)[key].name = name
         self.handle.sparse_table = self
-        HostWeights.make(self.weights, self, is_dense=False)
+        self._adopt_weights()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import platform
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -147,6 +149,17 @@ class HostTable(Table):
     def backend(self) -> str:
         """`"fused"` or `"primitive"`: which one runs."""
         return "fused" if isinstance(self._kernel, HostKernel) else "primitive"
+
+    @property
+    def _file(self) -> tuple[str, int, int, int] | None:
+        """Identify the place in a file that the weights are written to, if there is one."""
+        weights = self._arrays[0]
+        if not isinstance(weights, np.memmap) or weights.filename is None or weights.mode == "c":
+            return None
+        with contextlib.suppress(OSError):  # A file that was deleted is this process's alone.
+            status = os.stat(weights.filename)
+            return platform.node(), status.st_dev, status.st_ino, weights.offset
+        return None
 
     @property
     def staleness(self) -> int:

@@ -10,9 +10,11 @@ from ms_optim import devices
 from ms_optim.backends import memory, transfer
 from ms_optim.backends.fused.launch import PythonLaunch
 from ms_optim.backends.generated import EagerCell
+from ms_optim.engine.callbacks import python_op
+from ms_optim.engine.ranks.rounds_in_graph import RoundsCell
 from ms_optim.sparse.batches import id_array
-from ms_optim.sparse.callbacks import python_op
 from ms_optim.sparse.device_mailbox import DeviceMailbox
+from ms_optim.sparse.divided import DividedTable
 from ms_optim.sparse.host import HostTable
 from ms_optim.sparse.mailbox import Mailbox
 from ms_optim.sparse.rows.updates import gather_rows
@@ -30,12 +32,13 @@ def _indices(ids: ms.Tensor) -> ms.Tensor:
 class Post(EagerCell):
     """Leaves a lookup's gradient rows in the mailbox, and gives their ticket."""
 
-    def __init__(self, mailbox: Mailbox) -> None:
+    def __init__(self, mailbox: Mailbox, is_reduced: bool = False) -> None:
+        post = mailbox.post_reduced if is_reduced else mailbox.post
         if isinstance(mailbox, DeviceMailbox):
             op = PythonLaunch(mailbox.queue_post, (), [((TICKETS,), "float32")], ordered=False)
         else:
-            op = python_op(mailbox.post, (TICKETS,), ms.float32)
-        super().__init__(op=op, _mailbox=mailbox)
+            op = python_op(post, (TICKETS,), ms.float32)
+        super().__init__(op=op, _mailbox=mailbox, _post=post)
 
     def construct(self, ids: ms.Tensor, gradients: ms.Tensor, handle: ms.Tensor) -> ms.Tensor:
         if not ops.isconstant(ids.shape):
@@ -51,15 +54,15 @@ class Post(EagerCell):
     def __call__(self, *tensors: ms.Tensor) -> ms.Tensor:
         if isinstance(self._mailbox, DeviceMailbox):
             return self.construct(*tensors)
-        return ms.Tensor.from_numpy(self._mailbox.post(*map(memory.to_numpy, tensors)))
+        return ms.Tensor.from_numpy(self._post(*map(memory.to_numpy, tensors)))
 
 
 class AllRows(EagerCell):
-    """Posts the gradient of a table's dense uses as one more lookup, of every row."""
+    """Posts the dense gradient of a tied table as one more lookup, of every row."""
 
     def __init__(self, mailbox: Mailbox, handle: ms.Parameter) -> None:
         ids = ms.Tensor(np.arange(mailbox.shape[0], dtype=np.int32))
-        super().__init__(post=Post(mailbox), ids=ids, handle=handle)
+        super().__init__(post=Post(mailbox, is_reduced=True), ids=ids, handle=handle)
 
     def construct(self, gradient: ms.Tensor) -> ms.Tensor:
         return self.post(self.ids, gradient, self.handle)
@@ -84,9 +87,9 @@ class Tracked(nn.Cell):
 class TrackedTable(nn.Cell):
     """Makes a whole table depend on the handle."""
 
-    def __init__(self, all_rows: AllRows) -> None:
+    def __init__(self, mailbox: Mailbox, ids: ms.Tensor) -> None:
         super().__init__(auto_prefix=False)
-        self.__dict__.update(post=all_rows.post, ids=all_rows.ids)
+        self.__dict__.update(post=Post(mailbox), ids=ids)
 
     def construct(self, table: ms.Tensor, handle: ms.Tensor) -> ms.Tensor:
         # There MindSpore would take a Parameter that needs no gradient for a constant.
@@ -154,3 +157,25 @@ class HostRows(EagerCell):
 
     def __call__(self, ids: ms.Tensor, training: bool) -> ms.Tensor:
         return ms.Tensor.from_numpy((self._table.gather if training else self._gather_flushed)(ids))
+
+
+class DividedRows(EagerCell):
+    """Fetches rows from the ranks that hold them."""
+
+    def __init__(self, table: DividedTable) -> None:
+        def shape(ids: list[int]) -> list[int]:
+            return [*ids, width]
+
+        width = table.shape[1]
+        fetch = RoundsCell(table._ranks, table._lookup, table._gathering, shape, ms.float32)
+        super().__init__(fetch=fetch, width=width, any_id=ms.Tensor([0], ms.int32))
+
+    def construct(self, ids: ms.Tensor, training: bool) -> ms.Tensor:
+        if ids.size == 0:  # The others need this rank's rows, and an op takes no empty tensor.
+            return ops.depend(
+                ops.zeros((*ids.shape, self.width), ms.float32), self.fetch(self.any_id)
+            )
+        return self.fetch(ids)
+
+    def __call__(self, ids: ms.Tensor, training: bool) -> ms.Tensor:
+        return self.fetch(ids)

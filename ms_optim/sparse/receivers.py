@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+
 import mindspore as ms
 import numpy as np
 from mindspore import ops
@@ -12,12 +14,17 @@ from ms_optim.backends import cuda, memory, transfer
 from ms_optim.backends.fused.launch import PythonLaunch
 from ms_optim.backends.fused.launcher import Buffer
 from ms_optim.backends.generated import EagerCell
+from ms_optim.backends.gradients import WhileCompiling
 from ms_optim.checkpoints.saved import StateError
 from ms_optim.compiler.statistics import ATTEMPTS
+from ms_optim.engine.callbacks import python_op
+from ms_optim.engine.ranks.job import RankError, Ranks, ranks_met
+from ms_optim.engine.ranks.rounds import Rounds, total
+from ms_optim.engine.ranks.rounds_in_graph import RoundsCell
 from ms_optim.sparse.batches import Waiting, summed_batch
-from ms_optim.sparse.callbacks import python_op
 from ms_optim.sparse.device_mailbox import DeviceMailbox
 from ms_optim.sparse.mailbox import Batch, Mailbox
+from ms_optim.sparse.pooling import Pool
 from ms_optim.sparse.rows.grouping import Grouping
 from ms_optim.sparse.tickets import check_tickets
 from ms_optim.state.scalars import Scalars
@@ -72,11 +79,13 @@ class Receiver(EagerCell):
 
 
 class HostReceiver(Receiver):
-    """Leaves the batch in `waiting`."""
+    """Leaves the batch in `waiting`. Under data parallelism it has the other ranks' rows too."""
+
+    pooling: _Pooling  # Made once a step finds the parallel mode set.
 
     def __init__(
         self,
-        mailbox: Mailbox,
+        pool: Pool,
         waiting: Waiting,
         squares: ms.Parameter,
         accumulate: int,
@@ -87,18 +96,24 @@ class HostReceiver(Receiver):
             accumulate,
             scalars,
             op=python_op(self._receive, (1,), squares.dtype),
-            _mailbox=mailbox,
+            _mailbox=pool.mailbox,
+            _pool=pool,
             _waiting=waiting,
             _wide=memory.DTYPE_NAMES[squares.dtype],
             _window=[],
         )
+        pools = weakref.WeakMethod(self._pools)  # MindSpore may keep a primitive for good.
+        self.__dict__["pools_in_graph"] = WhileCompiling(lambda *_: pools()())  # type: ignore[misc]
 
     def construct(self, tickets: ms.Tensor) -> ms.Tensor:
+        if self.pools_in_graph(tickets):
+            return ops.assign(self.squares, self.pooling(tickets, self.calls + 0))
         return ops.assign(self.squares, self.op(tickets, self.calls + 0))
 
     def __call__(self, tickets: ms.Tensor) -> None:
         calls = self.calls.asnumpy() if self._accumulate > 1 else 0
-        squares = self._receive(memory.to_numpy(tickets), calls)
+        receive = self.pooling if self._pools() else self._receive
+        squares = receive(memory.to_numpy(tickets), calls)
         if self._needs_norm or self.squares.asnumpy().item():  # Or it is 0 already.
             transfer.write(self.squares, squares)
 
@@ -109,17 +124,70 @@ class HostReceiver(Receiver):
         wait_for_queued_ops()
         self._window[:] = [batch]
 
+    def _pools(self) -> bool:
+        ranks = self._pool.ranks()
+        if ranks is not None and "pooling" not in self.__dict__:
+            self._pool.check_copies(ranks)
+            self.__dict__["pooling"] = _Pooling(self, ranks)
+        return ranks is not None
+
     def _receive(self, tickets: np.ndarray, calls: np.ndarray | int) -> np.ndarray:
+        return self._leave(*self._due(self._pool.collect_alone(tickets), calls))
+
+    def _due(self, lookups: list[Batch], calls: np.ndarray | int) -> Batch:
+        """Add lookups to the window, and return its rows if this call closes it."""
         calls = np.asarray(calls).item() if self._accumulate > 1 else 0
-        lookups = self._mailbox.collect(tickets)
         self._window[:] = [*(self._window if calls else ()), *lookups]
-        is_due = calls + 1 >= self._accumulate
-        ids, gradients = self._mailbox.joined(self._window if is_due else [])
+        return self._mailbox.joined(self._window if calls + 1 >= self._accumulate else [])
+
+    def _leave(self, ids: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+        """Leave a batch waiting, and return its squared norm."""
         self._waiting.ids, self._waiting.gradients = ids, gradients
         if not (ids.size and self._needs_norm):
             return np.zeros(1, self._wide)
         with np.errstate(all="ignore"):
             return np.array([np.square(summed_batch(ids, gradients)[1]).sum()], self._wide)
+
+
+class _Pooling(EagerCell):
+    """Does a `HostReceiver`'s work with the rows of all ranks, and gives their squared norm.
+
+    Rows are exchanged in every call, so an open window is the same on all ranks, and any can save
+    it. That is why, with accumulation, a divided table's rows go to all and not to their owners.
+    """
+
+    def __init__(self, receiver: HostReceiver, ranks: Ranks) -> None:
+        height, width = receiver._mailbox.shape
+        task = f"pooling the gradient rows of a table of {height} by {width}"
+        super().__init__(
+            claim=python_op(self._claim, (1,), ms.int32, ordered=True),
+            rounds=RoundsCell(ranks, task, self._pooled, lambda _: [1], receiver.squares.dtype),
+            _receiver=receiver,
+            _ranks=ranks,
+        )
+
+    def construct(self, tickets: ms.Tensor, calls: ms.Tensor) -> ms.Tensor:
+        return self.rounds(self.claim(tickets, calls))
+
+    def __call__(self, tickets: np.ndarray, calls: np.ndarray | int) -> np.ndarray:
+        return self.rounds.on_host(self._claim(tickets, calls))
+
+    def _claim(self, tickets: np.ndarray, calls: np.ndarray | int) -> np.ndarray:
+        self.__dict__["_claimed"] = self._receiver._pool.claim(tickets, self._ranks)
+        return np.array(calls, np.int32).reshape(1)
+
+    def _pooled(self, calls: np.ndarray) -> Rounds[np.ndarray]:
+        receiver, ranks, claim = self._receiver, self._ranks, self.__dict__.pop("_claimed")
+        is_divided = receiver._pool.is_divided
+        to_owners = is_divided and receiver._accumulate == 1
+        batch, has_rows = yield from receiver._pool.pooled(claim, ranks, to_owners)
+        ids, rows = receiver._due([batch], calls)
+        if not is_divided:
+            return receiver._leave(ids, rows)
+        receiver._waiting.is_elsewhere = has_rows if to_owners else ids.size > 0
+        is_own = ids % ranks.count == ranks.own
+        squares = receiver._leave(ids[is_own] // ranks.count, rows[is_own])
+        return (yield from total(squares)) if receiver._needs_norm else squares
 
 
 class DeviceReceiver(Receiver):
@@ -129,7 +197,7 @@ class DeviceReceiver(Receiver):
 
     def __init__(
         self,
-        mailbox: DeviceMailbox,
+        pool: Pool,
         grouping: Grouping,
         squares: ms.Parameter,
         accumulate: int,
@@ -137,7 +205,7 @@ class DeviceReceiver(Receiver):
     ) -> None:
         window = cuda.Memory(16, devices.current().stream())
         super().__init__(
-            squares, accumulate, scalars, _mailbox=mailbox, _grouping=grouping, _window=window
+            squares, accumulate, scalars, _mailbox=pool.mailbox, _grouping=grouping, _window=window
         )
         fixed = self.calls, scalars["veto"], squares
         self.__dict__["launch"] = PythonLaunch(self._receive, fixed)
@@ -154,6 +222,11 @@ class DeviceReceiver(Receiver):
         self._mailbox.write_window(self._window, batch, devices.current().stream())
 
     def _receive(self, buffers: list[Buffer], stream: int | None) -> None:
+        if ranks_met().count > 1:
+            raise RankError(
+                "this sparse embedding keeps its gradient rows on one GPU, since it was first used "
+                "before the ranks met; call mindspore.communication.init() before you build it"
+            )
         calls, veto, squares, tickets, _ = buffers
         check_tickets(tickets.shape)
         counted_at = calls.address if self._accumulate > 1 else 0

@@ -64,6 +64,14 @@ class Table:
         self._inputs = self._fixed.copy()
 
     @property
+    def _facts(self) -> tuple[object, ...]:
+        """What the ranks of a job compare: the rule, and the numbers of its next update."""
+        self.flush()
+        self._set_inputs()
+        rule = self._rule
+        return self._optimizer.__name__, rule.names, rule.first_values, self._inputs.tolist()
+
+    @property
     def step(self) -> int:
         """How many updates have been applied."""
         self.flush()

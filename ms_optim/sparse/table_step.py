@@ -17,16 +17,20 @@ from ms_optim.backends.generated import EagerCell
 from ms_optim.backends.layout import Region
 from ms_optim.compiler.rows import APPLIED, GRADIENT_FACTOR, SQUARES, of_table, step_input
 from ms_optim.compiler.statistics import ROW_FIELDS, ROW_SUMS, with_row_sums
+from ms_optim.engine.callbacks import python_op
+from ms_optim.engine.ranks.job import ranks_met
+from ms_optim.engine.ranks.rounds import total
+from ms_optim.engine.ranks.rounds_in_graph import RoundsCell
 from ms_optim.engine.tables import TableUpdate
 from ms_optim.settings.groups import Group
 from ms_optim.settings.options import MODIFIERS
 from ms_optim.settings.request import Request, variant_of
 from ms_optim.sparse.batches import Waiting, summed_batch
-from ms_optim.sparse.callbacks import python_op
 from ms_optim.sparse.device_mailbox import DeviceMailbox
 from ms_optim.sparse.host import HostTable
 from ms_optim.sparse.mailbox import Mailbox
 from ms_optim.sparse.pages import first_state
+from ms_optim.sparse.pooling import Pool, checked_mode
 from ms_optim.sparse.receivers import DeviceReceiver, HostReceiver, Receiver
 from ms_optim.sparse.rows.primitive import PrimitiveUpdate
 from ms_optim.sparse.rows.rule import row_rule
@@ -89,11 +93,7 @@ class _Plan:
                     f"{option}={options[option]!r} does not work on the sparse "
                     f"embedding {name!r}; give it an optimizer of its own"
                 )
-        if (mode := ms.get_auto_parallel_context("parallel_mode")) != "stand_alone":
-            raise RuntimeError(
-                f"parallel_mode={mode!r} would leave each rank with a different table, because "
-                "gradient rows are not reduced; share a HostTable between processes instead"
-            )
+        checked_mode()
 
     def _published(self, scalars: Scalars) -> tuple[ms.Parameter, ...]:
         return tuple(scalars[of_table(name, self._position)] for name in self.inputs)
@@ -111,9 +111,9 @@ class _Plan:
 class HostPlan(_Plan):
     """Hands the rows to a `HostTable`, which has its own rule. A group can give it a rate."""
 
-    def __init__(self, table: HostTable, mailbox: Mailbox, request: Request, position: int) -> None:
-        super().__init__(mailbox, request, position)
-        self._table = table
+    def __init__(self, table: HostTable, pool: Pool, request: Request, position: int) -> None:
+        super().__init__(pool.mailbox, request, position)
+        self._table, self._pool = table, pool
         name, group = request.parameters[position][0], request.group_of_each[position]
         if asked := _unfollowed(group, table):
             raise ValueError(
@@ -126,8 +126,9 @@ class HostPlan(_Plan):
 
     def build(self, scalars: Scalars) -> TableUpdate:
         waiting = Waiting()
-        receiver = HostReceiver(self._mailbox, waiting, *self._for_receiver(scalars))
-        update = _HandOver(self._table, waiting, self._sums(scalars), *self._published(scalars))
+        receiver = HostReceiver(self._pool, waiting, *self._for_receiver(scalars))
+        sums, is_divided = self._sums(scalars), self._pool.is_divided
+        update = _HandOver(self._table, waiting, sums, is_divided, *self._published(scalars))
         if self._table.staleness and self._sums(scalars):
             warnings.warn(
                 "to measure a host table's update, statistics=True waits for it, so "
@@ -161,17 +162,17 @@ class DevicePlan(_Plan):
         self.variant, self.inputs = variant_of(declaration, settings), self._rule.inputs
 
     def build(self, scalars: Scalars) -> TableUpdate:
-        rule, mailbox, waiting = self._rule, self._mailbox, Waiting()
+        rule, pool, waiting = self._rule, Pool(self._mailbox, self._rule), Waiting()
         state, inputs = list(map(memory.buffer, first_state(rule))), self._published(scalars)
         arrays = [self._weights, *state, *self._sums(scalars)]
         rows = update_for(rule, arrays, self._request.options["backend"], waiting)
         receiver: Receiver
         update: EagerCell
-        if isinstance(mailbox, DeviceMailbox) and isinstance(rows, FusedUpdate):
-            receiver = DeviceReceiver(mailbox, rows.kernel.grouping, *self._for_receiver(scalars))
+        if isinstance(pool.mailbox, DeviceMailbox) and isinstance(rows, FusedUpdate):
+            receiver = DeviceReceiver(pool, rows.kernel.grouping, *self._for_receiver(scalars))
             update = _FromDevice(rows, inputs)
         else:
-            receiver = HostReceiver(mailbox, waiting, *self._for_receiver(scalars))
+            receiver = HostReceiver(pool, waiting, *self._for_receiver(scalars))
             update = _FromHost(rows, waiting, inputs, bool(rule.program.totals))
         entries = self._entries(state)
         return TableUpdate(self.variant, receiver, update, rows.name, entries, "t" in self.inputs)
@@ -242,14 +243,19 @@ class _HandOver(EagerCell):
         table: HostTable,
         waiting: Waiting,
         sums: Sequence[ms.Parameter],
+        is_divided: bool,
         factor: ms.Parameter,
         applied: ms.Parameter,
         rate: ms.Parameter | None = None,
     ) -> None:
         method = self._hand_over if rate is None else self._hand_over_at
-        wide = memory.held_as("float64")
+        wide, over_ranks = memory.held_as("float64"), None
+        if sums and is_divided:
+            task = "adding up the statistics of a divided table"
+            over_ranks = RoundsCell(ranks_met(), task, total, list, memory.DTYPES[wide])
         super().__init__(
             op=python_op(method, (len(ROW_FIELDS),), memory.DTYPES[wide], ordered=True),
+            over_ranks=over_ranks,
             sums=sums[0] if sums else None,
             inputs=(factor, applied) if rate is None else (factor, applied, rate),
             _table=table,
@@ -259,11 +265,13 @@ class _HandOver(EagerCell):
 
     def construct(self, applied: ms.Tensor) -> ms.Tensor:
         sums = self.op(*[ops.depend(each, applied) * 1 for each in self.inputs])
+        sums = sums if self.over_ranks is None else self.over_ranks(sums)
         return sums if self.sums is None else ops.assign(self.sums, self.sums + sums)
 
     def __call__(self, applied: ms.Tensor) -> None:
         sums = self._hand_over_at(*(each.asnumpy() for each in self.inputs))
-        if self.sums is not None and self._waiting.ids.size:
+        sums = sums if self.over_ranks is None else self.over_ranks.on_host(sums)
+        if self.sums is not None and (self._waiting.ids.size or self._waiting.is_elsewhere):
             transfer.write(self.sums, sums)
 
     def _hand_over(self, factor: np.ndarray, applied: np.ndarray) -> np.ndarray:
@@ -276,7 +284,7 @@ class _HandOver(EagerCell):
         ids, gradients, table = self._waiting.ids, self._waiting.gradients, self._table
 
         def update() -> None:
-            if applied.item() and ids.size:
+            if applied.item() and (ids.size or self._waiting.is_elsewhere):
                 times = np.float32(factor.item())
                 scaled = gradients if times == 1 else gradients * times
                 table._update_at(None if rate is None else rate.item(), ids, scaled)

@@ -12,6 +12,8 @@ import math
 
 import numpy as np
 
+from ms_optim.engine.ranks.job import Ranks
+
 TICKETS = 1024  # The handle's size.
 SLOTS = TICKETS - 1
 # No round limit is this times a power of two. Its square leaves float32 room for a factor of 3,000.
@@ -39,6 +41,17 @@ def ticket_for(slot: int, is_finite: bool) -> np.ndarray:
     ticket = np.zeros(TICKETS, np.float32)
     ticket[slot], ticket[SLOTS] = VALUE, -VALUE / CHECK_SHARE if is_finite else np.nan
     return ticket
+
+
+def slots_of(ranks: Ranks) -> range:
+    """Return this rank's slots. No two ranks share one, and all have equally many."""
+    return range(ranks.own, SLOTS - SLOTS % ranks.count, ranks.count)
+
+
+def has_other_ranks(tickets: np.ndarray, ranks: Ranks) -> bool:
+    """Tell whether other ranks' tickets were added to these."""
+    slots = np.flatnonzero(np.isfinite(tickets[:SLOTS]) & (tickets[:SLOTS] != 0))
+    return bool((slots % ranks.count != ranks.own).any())
 
 
 def factors_in(tickets: np.ndarray) -> dict[int, float]:

@@ -9,6 +9,8 @@ import numpy as np
 from mindspore import nn
 
 from ms_optim.backends import cuda
+from ms_optim.checkpoints.row_shares import RowShare
+from ms_optim.engine.ranks.job import RankError
 from ms_optim.protocols import SparseTable
 from ms_optim.sparse.device_mailbox import DeviceMailbox
 from ms_optim.state.views import StateView
@@ -80,3 +82,36 @@ class DeviceWeights(Weights):
 
 class HostWeights(Weights, StateView):
     """Shows a host table's weights."""
+
+
+class ShareView(StateView):
+    """Shows a rank's rows of a divided table. They are no checkpoint, so it refuses to be one.
+
+    `save_shards` and `load_shards` use its `row_share`.
+    """
+
+    row_share: RowShare
+
+    def _require_whole(self) -> None:
+        if (ranks := self.row_share.ids.step) > 1:
+            raise RankError(
+                f"{self.name!r} is divided among {ranks} ranks, so one rank cannot read, save or "
+                "load it; on every rank, call ms_optim.save_shards() or ms_optim.load_shards()"
+            )
+
+    def asnumpy(self) -> np.ndarray:
+        self._require_whole()
+        return super().asnumpy()
+
+    def assign_value(self, value: ms.Tensor) -> StateView:
+        self._require_whole()
+        return super().assign_value(value)
+
+    def offload_file_path(self) -> str:
+        """Saving a Cell asks this of `data`, and then copies it past any method of ours."""
+        self._require_whole()
+        return ""
+
+
+class DividedWeights(Weights, ShareView):
+    """Shows a rank's rows of a divided table's weights."""

@@ -13,7 +13,8 @@ import os
 import shutil
 import signal
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,7 +23,18 @@ import numpy as np
 from ms_optim.support.files import durable, opened_folder, sync_folders
 from ms_optim.support.signals import signals_held
 
-Content = np.ndarray | bytes
+
+@dataclass(frozen=True)
+class InPieces:
+    """An array that need not fit in memory. `pieces()` gives its rows, some at a time."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    pieces: Callable[[], Iterable[np.ndarray]]
+
+
+Content = np.ndarray | InPieces | bytes
+Index = Callable[[dict[str, str]], bytes]  # Makes a file from the digests of those before it.
 
 _PREFIX = ".saving-ms_optim-"
 _BLOCK_BYTES = 2**20
@@ -31,6 +43,12 @@ _BLOCK_BYTES = 2**20
 def dump(content: Content, write: Callable[[bytes], object]) -> None:
     if isinstance(content, bytes):
         write(content)
+    elif isinstance(content, InPieces):
+        kind = np.lib.format.dtype_to_descr(content.dtype)
+        header = {"descr": kind, "fortran_order": False, "shape": content.shape}
+        np.lib.format.write_array_header_1_0(SimpleNamespace(write=write), header)
+        for piece in content.pieces():
+            write(piece.tobytes())
     else:  # Given a real file, NumPy writes through C, and can miss that the disk is full.
         np.save(SimpleNamespace(write=write), content)
 
@@ -91,15 +109,15 @@ def draft(folder: Path) -> Iterator[Path]:
             _settle(path)
 
 
-def write_together(folder: Path, files: Mapping[str, Content]) -> None:
+def write_together(folder: Path, files: Mapping[str, Content | Index]) -> None:
     """Replace all of the files or none. The caller holds `exclusive`."""
     with draft(folder) as scratch:
         new, old = scratch / "new", scratch / "old"
         new.mkdir()
         old.mkdir()
+        digests: dict[str, str] = {}
         for name, content in files.items():
-            with durable(new / name) as file:
-                dump(content, file.write)
+            digests[name] = _write(new / name, content(digests) if callable(content) else content)
         with _undisturbed():
             for name in files:
                 if os.path.lexists(folder / name):
@@ -109,6 +127,19 @@ def write_together(folder: Path, files: Mapping[str, Content]) -> None:
             sync_folders(scratch)
             for name in files:
                 (ready / name).replace(folder / name)
+
+
+def _write(path: Path, content: Content) -> str:
+    """Write a new file, and return its digest."""
+    state = hashlib.sha256()
+    with durable(path) as file:
+
+        def write(block: bytes) -> None:
+            state.update(block)
+            file.write(block)
+
+        dump(content, write)
+    return state.hexdigest()
 
 
 def _settle(scratch: Path) -> None:

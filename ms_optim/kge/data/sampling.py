@@ -45,6 +45,22 @@ class Batch:
     kept: np.ndarray | None = None  # Dropout's factor for each element of each query.
     importance: np.ndarray | None = None
 
+    def part(self, start: int, stop: int) -> Batch:
+        """Return these chunks as a batch of their own."""
+        length = len(self.relations) // len(self.negatives)
+        rows = slice(start * length, stop * length)
+        used, positions = np.unique([self.anchors[rows], self.answers[rows]], return_inverse=True)
+        anchors, answers = positions.astype(np.int32).reshape(2, -1)
+        kept, importance = (None if x is None else x[rows] for x in (self.kept, self.importance))
+        ids = (
+            self.entities[used],
+            anchors,
+            answers,
+            self.relations[rows],
+            self.negatives[start:stop],
+        )
+        return Batch(self.corrupts_heads, *ids, kept, importance)
+
     def places(self, by_degree: bool) -> np.ndarray:
         """Each negative's position in `entities`, or -1: it shows which ones are an answer."""
         found = np.searchsorted(self.entities[:-1], self.negatives).astype(np.int32)

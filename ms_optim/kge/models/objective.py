@@ -215,13 +215,23 @@ def loss_value(
         loss = float((costs if batch.importance is None else costs * batch.importance).mean())
         if spec.penalty_factor:
             for each in (entities[: len(batch.entities)], negatives, relations):
-                sizes = np.abs(each) ** np.float32(spec.regularization_norm)
-                loss += spec.regularization_coef * float(sizes.sum())
+                loss += penalty_of(spec, each)
         if spec.n3:
             for each in (entities[batch.anchors], entities[batch.answers], relations):
                 sizes = np.hypot(*np.split(each, 2, axis=1)) if is_complex else np.abs(each)
                 loss += spec.n3 * float((sizes**3).sum()) / len(each)
     return loss
+
+
+def penalty_of(spec: LossSpec, rows: np.ndarray) -> float:
+    with np.errstate(invalid="ignore", over="ignore"):
+        sizes = np.abs(rows) ** np.float32(spec.regularization_norm)
+        return spec.regularization_coef * float(sizes.sum())
+
+
+def penalty_slope(spec: LossSpec, rows: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.sign(rows) * np.abs(rows) ** (spec.regularization_norm - 1) * spec.penalty_factor
 
 
 def softplus(x: np.ndarray) -> np.ndarray:

@@ -80,7 +80,7 @@ class CandidateScores(nn.Cell):
 
 
 @dataclass(frozen=True)
-class _Block:
+class Block:
     start: int
     rows: Tensor
 
@@ -99,6 +99,7 @@ class Ranker:
         self.entities, *by_relation = tables
         self.by_relation = {heads: model.of_side(by_relation, heads) for heads in (False, True)}
         self.batch_size, self.resident = batch_size, resident
+        self.entity_count = self.scored_at_once = len(self.entities)
         self.cells = {heads: CandidateScores(model, heads) for heads in (False, True)}
         width = self.entities.shape[1]
         per_candidate = batch_size * width if model.expands_pairs else max(batch_size, width)
@@ -108,10 +109,12 @@ class Ranker:
         self, questions: Questions, advance: Callable[[int], None] = lambda count: None
     ) -> np.ndarray:
         """(triples, 2): of the tail, and of the head. `advance` hears how many triples are done."""
-        count, entity_count = len(questions.triples), len(self.entities)
+        count, entity_count = len(questions.triples), self.entity_count
         sample_size = questions.sample_size or entity_count
         sampled = sample_size < entity_count
-        group_size = self.batch_size * max(1, _SCORES_HELD // entity_count // self.batch_size)
+        group_size = self.batch_size * max(
+            1, _SCORES_HELD // self.scored_at_once // self.batch_size
+        )
         if sampled:
             group_size = _TRIPLES_PER_SAMPLE
             group_size += -group_size % self.batch_size if questions.by_degree else 0
@@ -130,8 +133,15 @@ class Ranker:
             advance(len(group))
         return ranks
 
+    def _rows_of(self, ids: np.ndarray) -> np.ndarray:
+        return self.entities[ids]
+
+    def _asked_in(self, triples: np.ndarray, heads: bool) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Return the triples, and tables in which their anchors and relations are found."""
+        return triples, [self.entities, *self.by_relation[heads]]
+
     def _among_all(
-        self, questions: Questions, group: np.ndarray, heads: bool, blocks: Iterator[_Block]
+        self, questions: Questions, group: np.ndarray, heads: bool, blocks: Iterator[Block]
     ) -> np.ndarray:
         triples = questions.triples[group]
         answers = triples[:, anchor_and_answer(heads)[1]]
@@ -147,7 +157,7 @@ class Ranker:
         triples = questions.triples[group]
         answers = triples[:, anchor_and_answer(heads)[1]]
         # The answers are scored as candidates too: the same arithmetic keeps a tie exact.
-        candidates = self.entities[np.concatenate([sample, answers])]
+        candidates = self._rows_of(np.concatenate([sample, answers]))
         scores = self._scores(triples, heads, self._blocks(candidates), len(candidates))
         columns = len(sample) + np.arange(len(group))
         ahead = _not_behind(scores, columns)
@@ -167,24 +177,25 @@ class Ranker:
             counts[batch] = np.count_nonzero(ahead[batch, columns[batch]] & is_other, axis=1)
         return counts
 
-    def _blocks(self, candidates: np.ndarray) -> Iterator[_Block]:
+    def _blocks(self, candidates: np.ndarray) -> Iterator[Block]:
         """Cut candidates into blocks of one size, for one graph. The last may overlap."""
         size = -(-len(candidates) // -(-len(candidates) // self.block_size))
         for start in range(0, len(candidates), size):
             start = min(start, len(candidates) - size)
             rows = Tensor.from_numpy(candidates[None, start : start + size])
-            yield _Block(start, on_device(rows))
+            yield Block(start, on_device(rows))
 
     def _scores(
-        self, triples: np.ndarray, heads: bool, blocks: Iterator[_Block], candidates: int
+        self, triples: np.ndarray, heads: bool, blocks: Iterator[Block], candidates: int
     ) -> np.ndarray:
+        triples, (entities, *by_relation) = self._asked_in(triples, heads)
         padded = np.resize(triples, (-(-len(triples) // self.batch_size), self.batch_size, 3))
         scores = np.empty((*padded.shape[:2], candidates), np.float32)
         for block in blocks:
             columns = slice(block.start, block.start + block.rows.shape[1])
             for batch, batch_scores in zip(padded, scores):
-                anchors = self.entities[batch[:, anchor_and_answer(heads)[0]]]
-                rows = [anchors, *(table[batch[:, RELATION]] for table in self.by_relation[heads])]
+                anchors = entities[batch[:, anchor_and_answer(heads)[0]]]
+                rows = [anchors, *(table[batch[:, RELATION]] for table in by_relation)]
                 result = self.cells[heads](block.rows, *map(Tensor.from_numpy, rows))
                 batch_scores[:, columns] = result.asnumpy()[0]
         return scores.reshape(-1, candidates)[: len(triples)]

@@ -17,7 +17,7 @@ import numpy as np
 from ms_optim.kge.console import note
 from ms_optim.kge.data.sampling import SamplerState
 from ms_optim.kge.saves.manifest import Record
-from ms_optim.support.transaction import digest_of, digest_of_file, exclusive, write_together
+from ms_optim.support.transaction import Content, digest_of_file, exclusive, write_together
 
 _DESCRIPTION, _FORMAT = "checkpoint.json", "ms_optim kge checkpoint 1"
 
@@ -58,6 +58,36 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return step_of(self.positions)
+
+    @classmethod
+    def described(cls, folder: Path, description: str | bytes) -> Checkpoint:
+        """Read back what `description` gives."""
+        found = json.loads(description)
+        if found["format"] != _FORMAT:
+            raise ValueError(f"its format is {found['format']!r}")
+        if found.pop("sha256") != _digest(found):
+            raise ValueError("it has changed since it was written")
+        positions = [
+            Position(
+                SamplerState(**each["place"]), each["private_updates"], each.get("has_met", True)
+            )
+            for each in found["positions"]
+        ]
+        run, validations = Run(**found["run"]), Validations(**found["validations"])
+        digests = {Path(name).name: digest for name, digest in found["files"].items()}
+        return cls(folder, run, positions, validations, found["is_final"], digests)
+
+    def description(self) -> str:
+        """Return all but the folder, as JSON."""
+        description = {
+            "format": _FORMAT,
+            "run": asdict(self.run),
+            "positions": [asdict(each) for each in self.positions],
+            "validations": asdict(self.validations),
+            "is_final": self.is_final,
+            "files": self.digests,
+        }
+        return json.dumps({**description, "sha256": _digest(description)}, indent=2) + "\n"
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Map the arrays, once they are known to be the ones that were written."""
@@ -120,22 +150,20 @@ def write(
     positions: list[Position],
     validations: Validations,
     is_final: bool,
-    arrays: Mapping[str, np.ndarray],
+    arrays: Mapping[str, Content],
 ) -> None:
+    def describe(digests: dict[str, str]) -> bytes:
+        return (
+            Checkpoint(folder, run, positions, validations, is_final, digests)
+            .description()
+            .encode()
+        )
+
     files = {f"{name}.npy": array for name, array in arrays.items()}
-    description = {
-        "format": _FORMAT,
-        "run": asdict(run),
-        "positions": [asdict(each) for each in positions],
-        "validations": asdict(validations),
-        "is_final": is_final,
-        "files": {name: digest_of(array) for name, array in files.items()},
-    }
-    text = json.dumps({**description, "sha256": _digest(description)}, indent=2) + "\n"
     folder.mkdir(parents=True, exist_ok=True)
     with exclusive(folder, note):
         earlier = _read(folder)
-        write_together(folder, {**files, _DESCRIPTION: text.encode()})
+        write_together(folder, {**files, _DESCRIPTION: describe})
         for name in earlier.digests.keys() - files.keys() if earlier else ():
             (folder / name).unlink(missing_ok=True)
 
@@ -145,20 +173,7 @@ def _read(folder: Path) -> Checkpoint | None:
     if not path.exists():
         return None
     try:
-        found = json.loads(path.read_bytes())
-        if found["format"] != _FORMAT:
-            raise ValueError(f"its format is {found['format']!r}")
-        if found.pop("sha256") != _digest(found):
-            raise ValueError("it has changed since it was written")
-        positions = [
-            Position(
-                SamplerState(**each["place"]), each["private_updates"], each.get("has_met", True)
-            )
-            for each in found["positions"]
-        ]
-        run, validations = Run(**found["run"]), Validations(**found["validations"])
-        digests = {Path(name).name: digest for name, digest in found["files"].items()}
-        return Checkpoint(folder, run, positions, validations, found["is_final"], digests)
+        return Checkpoint.described(folder, path.read_bytes())
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged, or is not a checkpoint's: {error}") from error
 

@@ -9,7 +9,7 @@ from tokenize import TokenError
 
 import numpy as np
 
-from ms_optim.support.transaction import Content, digest_of, digest_of_file
+from ms_optim.support.transaction import digest_of_file
 
 Record = dict[str, object]  # One run's flags, and the digest of its numbering.
 
@@ -48,12 +48,12 @@ class Manifest:
         expected = self.digests[path.name]
         return expected is None or expected == digest_of_file(path)
 
-    def after_saving(self, record: Record, files: dict[str, Content]) -> bytes:
+    def after_saving(self, record: Record, digests: dict[str, str]) -> bytes:
         """The latest flags are at the top level, where DGL-KE's tools look for them."""
         model, dataset = str(record["model_name"]), str(record["dataset"])
         config = {
             **record,
-            "files": {**self.digests, **{name: digest_of(files[name]) for name in files}},
+            "files": {**self.digests, **digests},
             "other_models": [each for each in self.records if not is_about(each, model, dataset)],
         }
         return (json.dumps(config, indent=2, default=str) + "\n").encode()

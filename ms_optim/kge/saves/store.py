@@ -7,9 +7,8 @@ import itertools
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from ms_optim.kge.console import note
 from ms_optim.kge.data.graph import Graph
@@ -105,7 +104,7 @@ class Save:
         self.folder = self.folder or self._new_folder(self._parent)
         return self.folder
 
-    def write(self, tables: Mapping[str, np.ndarray]) -> Path:
+    def write(self, tables: Mapping[str, Content]) -> Path:
         """Gives the folder that it used."""
         files: dict[str, Content] = {self._tables[table]: tables[table] for table in tables}
         for name, text in name_maps(self._graph).items():
@@ -114,7 +113,7 @@ class Save:
         folder.mkdir(parents=True, exist_ok=True)
         try:
             with exclusive(folder, note):
-                config = self._claim(folder).after_saving(self._record, files)
+                config = partial(self._claim(folder).after_saving, self._record)
                 write_together(folder, {**files, CONFIG: config})
         except OccupiedError as error:  # It came during the training, which should not be lost.
             note(f"{error}. This run gets a folder of its own")

@@ -9,7 +9,7 @@ from statistics import fmean
 import numpy as np
 from tqdm import tqdm
 
-from ms_optim.kge.console import outliving_its_reader, say
+from ms_optim.kge.console import muted, outliving_its_reader, say
 from ms_optim.kge.ranking.ranks import summarize
 from ms_optim.kge.training.jobs import Intervals, Ranked, Ranking, Stepped
 
@@ -22,7 +22,7 @@ class _LogFile:
     """Gives each drawing of a bar a line, since a log cannot draw over the last one."""
 
     def write(self, text: str) -> None:
-        if text.strip():
+        if text.strip() and not muted.is_set():
             with outliving_its_reader(sys.stderr):
                 print(text.strip(), file=sys.stderr, flush=True)
 

@@ -94,6 +94,9 @@ class Runtime:
             cause = str(error).strip().splitlines()[0]
             advice = "`ms-optim doctor` checks the installation"
             raise OSError(f"MindSpore cannot run on {device}: {cause}\n{advice}") from error
+        self.set_mode()
+
+    def set_mode(self) -> None:
         ms.set_context(mode=ms.GRAPH_MODE if self.mode == "graph" else ms.PYNATIVE_MODE)
 
 
@@ -133,17 +136,19 @@ class TrainingJob:
         if self.test is not None:
             _rank(worker.ranker, self.test, "Test", link)
 
+    def trainer_and_ranker(self, tables: dict[str, sparse.HostTable]) -> tuple[Trainer, Ranker]:
+        placement = self.runtime.gpu is not None, self.runtime.keeps_tables_on_gpu
+        trainer = Trainer(self.recipe, tables, self.share, *placement, self.start.private_updates)
+        weights = [table.weights for table in tables.values()]
+        return trainer, Ranker(self.recipe.model.build(), weights, self.eval_batch_size)
+
 
 class _Worker:
     """Takes a job's steps, and meets the other workers between them."""
 
     def __init__(self, job: TrainingJob, tables: dict[str, sparse.HostTable], link: Link) -> None:
         self._job, self._entities, self._link = job, tables["entity"], link
-        placement = job.runtime.gpu is not None, job.runtime.keeps_tables_on_gpu
-        updates = job.start.private_updates
-        self._trainer = Trainer(job.recipe, tables, job.share, *placement, updates)
-        weights = [table.weights for table in tables.values()]
-        self.ranker = Ranker(job.recipe.model.build(), weights, job.eval_batch_size)
+        self._trainer, self.ranker = job.trainer_and_ranker(tables)
         self._place, self._reported = job.start.place, -math.inf
 
     def train(self) -> None:

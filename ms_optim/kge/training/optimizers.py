@@ -79,7 +79,11 @@ class RowOptimizer:
         return self.name == DEFAULT
 
     def table(
-        self, kind: Callable[..., _Table], rows: np.ndarray, learning_rate: float, **options: object
+        self,
+        kind: Callable[..., _Table],
+        rows: np.ndarray | tuple[int, int],
+        learning_rate: float,
+        **options: object,
     ) -> _Table:
         rule = sparse.RowAdagrad if self.name == DEFAULT else getattr(ms_optim, self.name)
         if own := {"learning_rate", "shared", "staleness", "backend"} & self.settings.keys():

@@ -29,11 +29,18 @@ def initial_tables(
         # Filled in place: pages of zeros cost nothing, so the table never exists twice.
         zeros = np.zeros(shape, np.float32)
         table = optimizer.table(sparse.HostTable, zeros, learning_rate, shared=True)
-        weights = generator.random(dtype=np.float32, out=table.weights)
-        weights -= 0.5
-        weights *= 2 * (1 if name.endswith("projection") else spec.initial_range)
+        first_weights(spec, name, generator, table.weights)
         tables[name] = table
     return tables
+
+
+def first_weights(
+    spec: ModelSpec, name: str, generator: np.random.Generator, rows: np.ndarray
+) -> None:
+    """Draw the next `rows` of a table in place."""
+    generator.random(dtype=np.float32, out=rows)
+    rows -= 0.5
+    rows *= 2 * (1 if name.endswith("projection") else spec.initial_range)
 
 
 class SharedRows:

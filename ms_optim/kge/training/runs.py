@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ms_optim.engine.ranks.job import Ranks
 from ms_optim.kge.console import note, say
 from ms_optim.kge.data.graph import Graph
 from ms_optim.kge.data.triples import RELATION
@@ -16,6 +17,7 @@ from ms_optim.kge.ranking.search import Found
 from ms_optim.kge.saves.checkpoint import Position
 from ms_optim.kge.saves.manifest import TableFile
 from ms_optim.kge.training.display import Figures, RankingDisplay, TrainingDisplay
+from ms_optim.kge.training.divided import divided_tables, run_in_step
 from ms_optim.kge.training.interrupts import Interrupts
 from ms_optim.kge.training.jobs import (
     EvaluationJob,
@@ -57,22 +59,25 @@ def train(
     by_relation: bool,
     seed: int,
     keeper: Keeper,
+    ranks: Ranks | None = None,
 ) -> tuple[list[np.ndarray], Figures]:
-    """Gives the tables that were kept, and any test's figures."""
+    """Gives the tables that were kept, and any test's figures.
+
+    With `ranks`, they train as one worker, and each gives only its own rows.
+    """
     workers, generator = len(runtimes), _generator(seed, "partition")
     shares = share_out(graph.train, workers, by_relation, generator, graph.importance)
-    _describe(shares, recipe)
+    _describe(shares, recipe, ranks.count if ranks else 1)
     valid, test = (
         _questions(graph, split, evaluation, workers, seed) for split in ("valid", "test")
     )
-    tables = initial_tables(
-        recipe.model,
-        graph.entity_count,
-        graph.relation_count,
-        recipe.learning_rate,
-        _generator(seed, "tables"),
-        recipe.optimizer,
-    )
+    counts, generator = (graph.entity_count, graph.relation_count), _generator(seed, "tables")
+    if ranks:
+        divided = divided_tables(recipe, *counts, generator)
+        tables = {name: table.own for name, table in divided.items()}
+    else:
+        rate = recipe.learning_rate
+        tables = initial_tables(recipe.model, *counts, rate, generator, recipe.optimizer)
     weights = {name: table.weights for name, table in tables.items()}
     starts = keeper.restore(tables, workers)
     first_meeting = max(each.place.step + each.has_met for each in starts)
@@ -100,7 +105,9 @@ def train(
 
     def listen(worker: int, event: Stepped | Paused | Halted | Trained | Ranking | Ranked) -> bool:
         if isinstance(event, Stepped):
-            if keeper.saves:  # From the first step on there is something to lose.
+            # From the first step on there is something to lose. But MindSpore ends a rank that
+            # waits for a dead one with SIGTERM, so there a handler would make the job hang.
+            if keeper.saves and not ranks:
                 interrupts.hold()
             training.show(worker, event)
         elif isinstance(event, Paused):
@@ -123,7 +130,10 @@ def train(
         return interrupts.is_pending
 
     with contextlib.closing(interrupts), contextlib.closing(training), contextlib.closing(ranking):
-        run_jobs(jobs, tables, listen, runtimes[0].environment(), keeper.should_stop)
+        if ranks:
+            run_in_step(jobs[0], divided, listen, keeper.should_stop)
+        else:
+            run_jobs(jobs, tables, listen, runtimes[0].environment(), keeper.should_stop)
     if halted:  # The caller has a handler of its own, which returned.
         raise InterruptedError("a signal ended the training early")
     return list(weights.values()), ranking.figures.get("Test", {})
@@ -184,12 +194,17 @@ def _generator(seed: int, stream: str) -> np.random.Generator:
     return np.random.default_rng([seed, _STREAMS.index(stream)])
 
 
-def _describe(shares: list[Share], recipe: Recipe) -> None:
+def _describe(shares: list[Share], recipe: Recipe, ranks: int) -> None:
     for shape in dict.fromkeys(recipe.batch.fitted_to(len(share.triples)) for share in shares):
         if shape.size != recipe.batch.size:
             note(
                 f"--batch_size {recipe.batch.size} becomes {shape.size}: a batch is whole chunks "
                 f"of {shape.chunk}, and no more than a worker's triples"
+            )
+        if (chunks := shape.size // shape.chunk) < ranks:
+            note(
+                f"a batch has work for only {chunks} of the {ranks} ranks; "
+                f"give --batch_size {shape.chunk * ranks} or a multiple"
             )
     for index, share in enumerate(shares):
         if share.owned_relations is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -84,21 +84,26 @@ class Trainer:
         }
 
     def step(self, batch: Batch) -> None:
-        loss, heads = self.loss_spec, batch.corrupts_heads
-        places = batch.places(loss.by_degree) if loss.is_cross_entropy else None
-        inputs = (*self._inputs(batch), _tensor(batch.importance), _tensor(places))
-        entities, negatives, *relations = self.gradients[heads](*inputs)
+        entities, negatives, *relations = self._gradients(batch, self._inputs(batch))
         lookups = (batch.entities, entities), (batch.negatives, negatives)
         if self.in_turn:
             for lookup in lookups:
                 self.entities.update(lookup)
         else:
             self.entities.update(*lookups)
-        for table, gradient in zip(self.by_relation[heads], relations):
+        for table, gradient in zip(self.by_relation[batch.corrupts_heads], relations):
             table.update((batch.relations, gradient))
 
     def loss(self, batch: Batch) -> float:
-        inputs = self._inputs(batch)
+        return self._loss(batch, self._inputs(batch))
+
+    def _gradients(self, batch: Batch, inputs: list[Tensor]) -> Sequence[Tensor]:
+        loss = self.loss_spec
+        places = batch.places(loss.by_degree) if loss.is_cross_entropy else None
+        differentiate = self.gradients[batch.corrupts_heads]
+        return differentiate(*inputs, _tensor(batch.importance), _tensor(places))
+
+    def _loss(self, batch: Batch, inputs: list[Tensor]) -> float:
         scores = [each.asnumpy() for each in self.scores[batch.corrupts_heads](*inputs)]
         rows = [each.asnumpy() for each in inputs[2:5]]
         return loss_value(self.loss_spec, batch, scores, rows, self.model.is_complex)
@@ -116,16 +121,21 @@ class Trainer:
         # Padded to the most distinct entities that a batch can have, so that one graph serves all.
         padded = np.zeros(min(2 * len(batch.relations), self.entity_count), np.int64)
         padded[: len(batch.entities)] = batch.entities
-        relations, *projections = self.by_relation[batch.corrupts_heads]
+        entities, negatives, relations, *projections = self._rows(batch, padded)
         return [
             Tensor.from_numpy(batch.anchors),
             Tensor.from_numpy(batch.answers),
-            self.entities.gather(padded),
-            self.entities.gather(batch.negatives),
-            relations.gather(batch.relations),
-            projections[0].gather(batch.relations) if projections else None,
+            entities,
+            negatives,
+            relations,
+            projections[0] if projections else None,
             _tensor(batch.kept),
         ]
+
+    def _rows(self, batch: Batch, entities: np.ndarray) -> list[Tensor]:
+        """Gather these entities, the batch's negatives, and its rows of each relation table."""
+        rows = [self.entities.gather(entities), self.entities.gather(batch.negatives)]
+        return rows + [x.gather(batch.relations) for x in self.by_relation[batch.corrupts_heads]]
 
 
 def _tensor(array: np.ndarray | None) -> Tensor | None:

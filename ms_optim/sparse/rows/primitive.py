@@ -21,9 +21,9 @@ from ms_optim.backends.primitive.elements import Elements
 from ms_optim.backends.primitive.step import OpsRenderer, StepOps, Write
 from ms_optim.compiler.passes import arrange
 from ms_optim.compiler.program import GRADIENT
+from ms_optim.engine.callbacks import python_op
 from ms_optim.language.nodes import Node, Shape, Slot
 from ms_optim.sparse.batches import Waiting, gradient_array, summed_batch
-from ms_optim.sparse.callbacks import python_op
 from ms_optim.sparse.rows.rule import RowRule
 
 _PAGE_ELEMENTS = 1 << 16

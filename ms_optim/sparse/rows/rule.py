@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 
 from ms_optim.compiler.codecs import weight_slot
 from ms_optim.compiler.program import ALWAYS, Program, StateSpec
-from ms_optim.compiler.rows import trace_rows
+from ms_optim.compiler.rows import squares_repeats, trace_rows
 from ms_optim.language.nodes import Level, Shape, Slot
 from ms_optim.language.rule import Settings
 from ms_optim.language.symbols import Symbol, Value
 from ms_optim.settings.declaration import Declaration
 from ms_optim.settings.request import first_of_state, variant_of
+from ms_optim.sparse.batches import summed_batch
 
 WEIGHTS = weight_slot("float32")
 
@@ -44,6 +48,18 @@ class RowRule:
     def first_values(self) -> list[float]:
         """What each piece of state starts at."""
         return [first_of_state(each.state, self.settings) for each in self.states]
+
+    @cached_property
+    def _squares_repeats(self) -> bool:
+        return squares_repeats(self.program)
+
+    def condensed(self, ids: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Sum a flat batch's repeats before it travels, unless the rule tells them apart."""
+        if self._squares_repeats or len(np.unique(ids)) == len(ids):
+            return ids, gradients
+        distinct, summed, _ = summed_batch(ids, gradients)
+        with np.errstate(over="ignore"):
+            return distinct, summed.astype(np.float32)
 
     def shape_of(self, slot: Slot) -> Shape:
         return self.shape if slot.level is Level.ELEMENT else self.shape[:1]

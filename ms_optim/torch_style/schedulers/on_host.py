@@ -12,7 +12,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import nn, ops
 
-from ms_optim.sparse.callbacks import python_op
+from ms_optim.engine.callbacks import python_op
 from ms_optim.state.numbers import Numbers, as_float
 
 _serial = itertools.count()

@@ -31,7 +31,7 @@ OUT = Path("out")
 
 @pytest.fixture
 def kge(tmp_path, monkeypatch, capsys):
-    def train(graph, recipe, timetable, evaluation, runtimes, by_relation, seed, keeper):
+    def train(graph, recipe, timetable, evaluation, runtimes, by_relation, seed, keeper, ranks):
         kge.trainings += 1
         kge.meanwhile()
         shapes = recipe.model.table_shapes(graph.entity_count, graph.relation_count)
