@@ -6,6 +6,7 @@ from ms_optim.cell.optimizer import Optimizer
 from ms_optim.config.footprint import Footprint, estimate
 from ms_optim.config.registry import create, names
 from ms_optim.engine.history import Attempt, Statistics
+from ms_optim.engine.ranks.job import RankError
 from ms_optim.language.rule import State
 from ms_optim.language.symbols import TraceError
 from ms_optim.optimizers.adafactor import AdaFactor
@@ -71,6 +72,7 @@ __all__ = [
     "ProximalAdagrad",
     "RAdam",
     "RMSProp",
+    "RankError",
     "Rprop",
     "ScheduleFreeAdamW",
     "ScheduleFreeSGD",

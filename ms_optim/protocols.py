@@ -24,6 +24,7 @@ class Tensor(Protocol):
 class Parameter(Tensor, Protocol):
     name: str
     requires_grad: bool
+    layerwise_parallel: bool
 
     def init_data(self) -> Parameter: ...
 

@@ -66,6 +66,7 @@ class GradientChecker:
             program.kernels[member.kernel].spares_rows for member in program.members
         ]
         self._shapes = [weight.shape for weight in weights]
+        self.shapes = [member.gradient_shape for member in program.members]
         self._dtypes = [weight.dtype for weight in self.weights]
 
     def check(self, gradients: object) -> Checked:
@@ -84,7 +85,7 @@ class GradientChecker:
         both = (*self.weights, *gradients)
         one_on_each_device = dict(zip(map(attrgetter("device"), both), both))
         return (
-            list(map(attrgetter("shape"), both)) == self._shapes * 2
+            list(map(attrgetter("shape"), both)) == self._shapes + self.shapes
             and list(map(dtype_of, both)) == self._dtypes * 2
             and not any(map(is_view, both))
             and not any(map(attrgetter("has_init"), gradients))
@@ -154,10 +155,10 @@ class GradientChecker:
         return gradient.init_data().contiguous() if gradient.has_init else gradient.contiguous()
 
     def _check_fit(self, index: int, shape: tuple[int, ...], dtype: object) -> None:
-        if shape != self._shapes[index]:
+        if shape != self.shapes[index]:
             raise GradientError(
                 f"the gradient of {self.weights[index].name!r} must have shape "
-                f"{self._shapes[index]}, got {shape}"
+                f"{self.shapes[index]}, got {shape}"
             )
         if _is_same(dtype, self._dtypes[index]):
             return

@@ -144,6 +144,7 @@ class Optimizer(hooks.StockOptimizer):
     def __init__(self, params: object, **given: object) -> None:
         params = list(params) if isinstance(params, Iterator) else params
         self._start(self._read_request(params, given))
+        self._engine.agreement.after_building()
         # What MindSpore's `boost` rebuilds an optimizer from.
         self.__dict__.update(
             init_params={"params": params},
@@ -295,9 +296,12 @@ class Optimizer(hooks.StockOptimizer):
         holds the old parameters, so build it again.
         """
         with signals_held():
+            self._engine.settle_window()
             self._rebuild(self._engine.request.with_groups([group, *more]))
+            self._engine.surroundings.exchange = None
             for added in self._engine.request.groups[-1 - len(more) :]:
                 self._engine.rates.start(added)
+        self._engine.agreement.after_building()
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:

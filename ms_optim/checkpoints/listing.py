@@ -16,11 +16,13 @@ from ms_optim.checkpoints.saved import (
     FORMAT_KEY,
     GROUP_PREFIX,
     IDLE_PREFIX,
+    WINDOW_KEY,
     identity,
 )
 from ms_optim.checkpoints.torch_classes import flags_of
 from ms_optim.compiler.rates import of_group
 from ms_optim.engine.engine import Engine
+from ms_optim.engine.ranks.job import ranks_met
 from ms_optim.engine.tables import windows_of_tables
 from ms_optim.settings.declaration import StockState
 from ms_optim.state.entries import DerivedEntry, Role, StateEntry
@@ -52,6 +54,7 @@ class Listing:
             *groups,
             *_idle_marks(engine),
             *_flags(engine),
+            *_owner_of_window(engine),
             *identity(request.declaration.name, refuse),
         ]
         self.views = {entry.key: StateView.onto(entry, engine.counts) for entry in entries}
@@ -135,6 +138,8 @@ class Listing:
             key: arrays[key] if key in arrays else each.asnumpy().copy()
             for key, each in self.listed.items()
         }
+        if WINDOW_KEY in arrays and not arrays[WINDOW_KEY].any():
+            del arrays[WINDOW_KEY]
         if (mark := self.engine.averaging.mark()) is not None:
             arrays[AVERAGED_KEY] = np.array(mark, np.int32)
         arrays = {self._file_keys.get(key, key): array for key, array in arrays.items()}
@@ -168,6 +173,18 @@ def _suffixed(engine: Engine) -> dict[str, str]:
     suffixes = declaration.imports.suffixes if declaration.stock.saves_suffixes else {}
     names = [name for name, _ in engine.request.parameters]
     return {prefix + name: name + suffix for suffix, prefix in suffixes.items() for name in names}
+
+
+def _owner_of_window(engine: Engine) -> Iterator[DerivedEntry]:
+    """Yield whose gradients the open window holds. One rank that saves cannot ask the others."""
+    ranks = ranks_met()
+
+    def owner() -> np.ndarray:
+        exchange = engine.surroundings.exchange
+        return np.array([ranks.own, ranks.count] if exchange and exchange.is_local else [0, 0])
+
+    if ranks.count > 1 and engine.request.options["accumulate"] > 1 and not engine.runs:
+        yield DerivedEntry(WINDOW_KEY, "", (2,), "int32", owner)
 
 
 def _flags(engine: Engine) -> Iterator[DerivedEntry]:

@@ -10,13 +10,16 @@ from enum import Enum, auto
 import numpy as np
 
 from ms_optim.checkpoints import importers, matching
+from ms_optim.checkpoints.compact import Compact
 from ms_optim.checkpoints.listing import Listing
 from ms_optim.checkpoints.matching import Match
 from ms_optim.checkpoints.rates import SavedSettings, is_setting
 from ms_optim.checkpoints.saved import (
     AVERAGED_KEY,
+    WINDOW_KEY,
     Saved,
     StateError,
+    Unread,
     as_array,
     as_saved,
     listing,
@@ -27,6 +30,8 @@ from ms_optim.compiler.counts import COUNTERS_LEFT
 from ms_optim.compiler.rates import RATE, of_group
 from ms_optim.compiler.step import SKIPPED_SPIKES, window_states
 from ms_optim.engine.engine import Engine
+from ms_optim.engine.ranks.comparing import checksum
+from ms_optim.engine.ranks.job import Ranks, digest, ranks_met
 from ms_optim.engine.tables import WINDOW_PREFIX, windows_of_tables
 from ms_optim.language.rule import Settings
 from ms_optim.state.entries import DerivedEntry, Role
@@ -87,6 +92,8 @@ def prepare(
     else:
         settings.take_as_assigned()
     notes = [*settings.notes, *_fit_window(engine, saved, found, scalars)]
+    notes += _owner_of_window(saved, strictness)
+    identity = _identity(engine, saved, found) if ranks_met().count > 1 else ""
     _check_counts(engine, saved, found)
     if saved.doubts and strictness is not Strictness.LENIENT:
         advice = "load_state_dict(..., strict=False) loads the rest"
@@ -114,6 +121,7 @@ def prepare(
             engine.recompute(found.recomputed)
             for key, value in derived.items():
                 own.views[key].write(value)
+            engine.note_loaded(identity)
         if text := "; ".join(filter(None, [*saved.doubts, *notes])):
             warnings.warn(f"loading {title}: {text}", stacklevel=3)
 
@@ -251,6 +259,34 @@ def _fit_window(
     if drops_rows:
         return ["the open window is dropped, since the file lacks its sparse rows"]
     return []
+
+
+def _owner_of_window(saved: Saved, strictness: Strictness) -> list[str]:
+    """Object to an open window that holds another rank's gradients alone."""
+    rank, count = saved.amount(WINDOW_KEY, (2,), "int32") if WINDOW_KEY in saved else (0, 0)
+    if not count or Ranks(rank, count) == ranks_met():
+        return []
+    doubt = (
+        f"the open window has only the gradients of rank {rank} of {count}; load each rank's own "
+        "checkpoint, or save with save_shards() or after flush()"
+    )
+    if strictness is Strictness.STRICT:
+        saved.doubts.append(doubt)
+        return []
+    return [doubt]
+
+
+def _identity(engine: Engine, saved: Saved, found: Match) -> str:
+    """Digest the state that all ranks must load alike. A folder of shards is compared as such."""
+    window, dense = [spec.prefix for spec in window_states()], set(engine.request.dense)
+    shared = dense - engine.request.slices
+    sums = [
+        (entry.key, checksum(saved.peek(entry.key) if entry.runs else values))
+        for entry, values in found.arrays.items()
+        if entry.position in shared and entry.prefix not in window
+        if not isinstance(saved.values.get(entry.key), (Unread, Compact, type(None)))
+    ]
+    return digest(sums)
 
 
 def _check_counts(engine: Engine, saved: Saved, found: Match) -> None:

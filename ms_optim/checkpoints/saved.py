@@ -15,6 +15,7 @@ from ms_optim.state.entries import DerivedEntry
 FORMAT = 3
 FORMAT_KEY, OPTIMIZER_KEY = "ms_optim.format", "ms_optim.optimizer"
 AVERAGED_KEY = "ms_optim.averaged"
+WINDOW_KEY = "ms_optim.window_of_rank"  # A rank and the count of ranks, if the sums are its own.
 GROUP_PREFIX = "ms_optim.group."
 IDLE_PREFIX = "ms_optim.idle."  # 1 if the file leaves out a parameter's state that is as at first.
 _NAME_BYTES = 64

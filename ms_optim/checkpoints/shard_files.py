@@ -75,8 +75,25 @@ def write(folder: Path, ranks: Ranks, parts: Iterable[Part]) -> None:
 
 
 @contextlib.contextmanager
-def read(folder: Path) -> Iterator[dict[Key, Unread]]:
-    """The tensors of the last complete save. They can be read until the block ends."""
+def read(folder: Path, ranks: Ranks | None = None) -> Iterator[dict[Key, Unread]]:
+    """The tensors of the last complete save. They can be read until the block ends.
+
+    All `ranks` call it, and must find the same save, though perhaps in copies of the folder.
+    """
+    ranks, task = ranks or Ranks(), "loading shards"
+    with contextlib.ExitStack() as stack:
+        with ranks.together(task):
+            archives = _opened(folder, stack)
+            tensors = _tensors(archives, folder)
+        ranks.require_same(
+            task,
+            [[member.CRC for member in archive.infolist()] for archive in archives],
+            f"all ranks must find the same save in their folders of shards, here {folder}",
+        )
+        yield tensors
+
+
+def _opened(folder: Path, stack: contextlib.ExitStack) -> list[zipfile.ZipFile]:
     number, sizes = _last_complete(folder)
     paths = [_shard(folder, number, rank, len(sizes)) for rank in range(len(sizes))]
     if missing := [str(path) for path in paths if not path.is_file()]:
@@ -84,19 +101,25 @@ def read(folder: Path) -> Iterator[dict[Key, Unread]]:
             f"the checkpoint lacks the shard {' and '.join(missing)}; "
             "load from a folder that has every rank's file"
         )
-    with contextlib.ExitStack() as stack:
-        shapes: dict[Key, tuple[int, ...]] = {}
-        runs: dict[Key, list[_SavedRun]] = defaultdict(list)
-        for path, size in zip(paths, sizes):
-            if (found := path.stat().st_size) != size:
-                raise StateError(f"the shard {path} is damaged: it has {found} bytes, not {size}")
-            with _blaming(path):
-                archive = stack.enter_context(zipfile.ZipFile(path))
-                for member, row in enumerate(json.loads(archive.read(_INDEX))):
-                    key = row["section"], row["name"]
-                    shapes[key] = tuple(row["shape"])
-                    runs[key].append(_SavedRun(archive, member, row["start"], row["stop"]))
-        yield {key: _unread(key, shape, runs[key], folder) for key, shape in shapes.items()}
+    archives = []
+    for path, size in zip(paths, sizes):
+        if (found := path.stat().st_size) != size:
+            raise StateError(f"the shard {path} is damaged: it has {found} bytes, not {size}")
+        with _blaming(path):
+            archives.append(stack.enter_context(zipfile.ZipFile(path)))
+    return archives
+
+
+def _tensors(archives: list[zipfile.ZipFile], folder: Path) -> dict[Key, Unread]:
+    shapes: dict[Key, tuple[int, ...]] = {}
+    runs: dict[Key, list[_SavedRun]] = defaultdict(list)
+    for archive in archives:
+        with _blaming(archive.filename):
+            for member, row in enumerate(json.loads(archive.read(_INDEX))):
+                key = row["section"], row["name"]
+                shapes[key] = tuple(row["shape"])
+                runs[key].append(_SavedRun(archive, member, row["start"], row["stop"]))
+    return {key: _unread(key, shape, runs[key], folder) for key, shape in shapes.items()}
 
 
 def _shard(folder: Path, number: int, rank: int, ranks: int) -> Path:

@@ -142,6 +142,7 @@ class Member:
     shape: Shape
     start: int
     stop: int
+    takes_its_run: bool = False  # Of the gradient, and not the whole.
 
     @property
     def size(self) -> int:
@@ -150,6 +151,16 @@ class Member:
     @property
     def length(self) -> int:
         return self.stop - self.start
+
+    @property
+    def gradient_shape(self) -> Shape:
+        """An empty run is given one number, which only says that there is a gradient."""
+        is_whole = not self.takes_its_run or self.length == self.size
+        return self.shape if is_whole else (max(self.length, 1),)
+
+    @property
+    def gradient_start(self) -> int:
+        return 0 if self.takes_its_run else self.start
 
     @property
     def form(self) -> tuple[Shape, int, int]:

@@ -27,7 +27,6 @@ def trace_rule(
     active: Symbol,
     own: Iterable[StateSpec] = (),
     seed: Symbol | None = None,
-    sharded: bool = False,
     spared: Symbol | bool = False,
     outline: Outline = (),
 ) -> Kernel:
@@ -52,7 +51,7 @@ def trace_rule(
         average = as_number(traced(rule.average, F, weight.decode(), Scope(settings, dict(states))))
         if any(found.folded for found in nodes.walk([average])):
             raise TraceError(f"{variant.title}'s average cannot read state that has an axis")
-    functions = RuleFunctions(variant.rule.update, active.node, sharded, outline)
+    functions = RuleFunctions(variant.rule.update, active.node, variant.spread, outline)
     old_weight, old, s = weight.decode(), dict(states), Scope(settings, states)
     new_weight = F.where(
         spared, old_weight, traced(rule.update, functions, old_weight, gradient, s)

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ms_optim.language.nodes import Shape
+from ms_optim.language.nodes import Shape, Spread
 from ms_optim.language.rule import Rule
 from ms_optim.language.symbols import Symbol
 from ms_optim.protocols import Cell
@@ -92,6 +92,7 @@ class Variant:
     accumulate_dtype: str = "float32"
     is_lazy: bool = False  # It spares the rows that a RowTensor gradient leaves out.
     obeys_counters: bool = False  # Writing a stock counter sets its count of updates.
+    spread: Spread = Spread.WHOLE
 
 
 @dataclass(frozen=True)

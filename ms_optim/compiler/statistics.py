@@ -24,7 +24,7 @@ from ms_optim.compiler.program import (
 from ms_optim.compiler.rates import Numbers, element_of
 from ms_optim.compiler.rows import of_table
 from ms_optim.language.functions import F
-from ms_optim.language.nodes import Level, Node, Slot, node
+from ms_optim.language.nodes import Level, Node, Slot, Spread, node
 from ms_optim.language.symbols import Symbol, Value, as_number, read
 
 DEPTH = 512  # Rows of the ring.
@@ -78,9 +78,9 @@ def with_row_sums(program: Program, applies: Symbol) -> Program:
 class Recorder:
     """Traces the stores that fill a row of the history, in the call that `closes` a window."""
 
-    def __init__(self, numbers: Numbers, columns: int, closes: Symbol, sharded: bool) -> None:
+    def __init__(self, numbers: Numbers, columns: int, closes: Symbol) -> None:
         self._numbers, self._columns = numbers, columns
-        self._closes, self._sharded = closes, sharded
+        self._closes = closes
         self._attempts = numbers.scalar(ATTEMPTS, "int32", is_saved=False)
         self._row = self._attempts % DEPTH
 
@@ -93,11 +93,17 @@ class Recorder:
         return [store_at(self._vector(name), index, values[name], self._closes) for name in values]
 
     def of_tensors(
-        self, kernel: Kernel, gradient: Symbol, seen: Symbol, active: Symbol, is_due: Symbol
+        self,
+        kernel: Kernel,
+        spread: Spread,
+        gradient: Symbol,
+        seen: Symbol,
+        active: Symbol,
+        is_due: Symbol,
     ) -> list[Store]:
         """Record a kernel's tensors. A step that comes in turns reads a weight when it `is_due`."""
         sums = _sums(kernel, gradient, self._closes & is_due, self._closes & seen, active)
-        if self._sharded:
+        if spread is not Spread.WHOLE:
             sums = {name: node("across_ranks", share) for name, share in sums.items()}
         values = {name: Symbol(each) for name, each in sums.items()}
         values["learning_rate"] = Symbol(setting("lr"))

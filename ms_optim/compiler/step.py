@@ -47,7 +47,7 @@ from ms_optim.compiler.turns import OWN_TURN, in_turns
 from ms_optim.language.axes import Outline, outline_of
 from ms_optim.language.formats import rounded
 from ms_optim.language.functions import F, RuleFunctions, terms_of_totals
-from ms_optim.language.nodes import Level, Node, Slot
+from ms_optim.language.nodes import Level, Node, Slot, Spread
 from ms_optim.language.rule import State
 from ms_optim.language.symbols import Symbol, Value, read
 
@@ -151,8 +151,11 @@ class _Tracer:
         self.seed = (
             Symbol(TENSOR_KEY) + self.numbers.step * 1664525 + _at_run_time(spec.seed % 2**32)
         )
-        dtypes = {"float32", *(_window_dtype(tensor.variant) for tensor in spec.tensors)}
-        self.gradients = {each: self.trace_gradient(each) for each in dtypes}
+        kinds = [(_window_dtype(each.variant), each.variant.spread) for each in spec.tensors]
+        self.gradients = {
+            kind: self.trace_gradient(*kind)
+            for kind in dict.fromkeys([("float32", Spread.WHOLE), *kinds])
+        }
         self.applies = self.closes & self.finite & ~self.is_spike
         if spec.takes_vetoes:
             self.veto = self.numbers.scalar("veto", "int32", is_saved=False)
@@ -160,9 +163,9 @@ class _Tracer:
         self.recorder = None
         if spec.statistics:
             columns = len(spec.tensors) + len(spec.tables)
-            self.recorder = Recorder(self.numbers, columns, self.closes, spec.ranks > 1)
+            self.recorder = Recorder(self.numbers, columns, self.closes)
 
-    def trace_gradient(self, dtype: str) -> _Gradient:
+    def trace_gradient(self, dtype: str, spread: Spread) -> _Gradient:
         spec = self.spec
         gradient, seen = read(GRADIENT) * (1 / self.scale), Symbol(PRESENT)
         stores: list[Store] = []
@@ -177,7 +180,7 @@ class _Tracer:
             writes = states[0].codec.encode(F.where(self.closes, 0, gradient), seed)
             stores = [*(store(*each) for each in writes), store(_SEEN, seen & ~self.closes)]
             gradient = gradient / (self.calls + 1 - self.padding)
-        functions = RuleFunctions("gradients", (self.closes & seen).node, spec.ranks > 1)
+        functions = RuleFunctions("gradients", (self.closes & seen).node, spread)
         if spec.needs_norm:
             own = functions.dot(gradient, gradient)
             squares = functions.total(own) if spec.tensors else 0.0
@@ -257,8 +260,8 @@ class _Tracer:
         count = self.counters.count(read(UPDATES)) if variant.obeys_counters else read(UPDATES)
         values = {name: Symbol(setting(name)) for name in variant.numbers}
         values.update(t=count + 1, global_step=step)
-        gradient = self.gradients[_window_dtype(variant)]
-        active, sharded = applies & gradient.seen, self.spec.ranks > 1
+        gradient = self.gradients[_window_dtype(variant), variant.spread]
+        active = applies & gradient.seen
         # Untouched rows carry a sentinel, which accumulation would destroy.
         spares_rows = None if variant.is_lazy and self.spec.accumulate > 1 else variant.is_lazy
         spared = read(GRADIENT) == UNTOUCHED if spares_rows else False
@@ -270,7 +273,6 @@ class _Tracer:
             active,
             [COUNT],
             self.seed,
-            sharded,
             spared,
             outline,
         )
@@ -279,7 +281,7 @@ class _Tracer:
         if self.recorder:
             is_due = OWN_TURN if self.spec.in_turns else ALWAYS
             facts = gradient.unclipped, gradient.seen, active, is_due
-            kernel = extended(kernel, self.recorder.of_tensors(kernel, *facts))
+            kernel = extended(kernel, self.recorder.of_tensors(kernel, variant.spread, *facts))
         return replace(kernel, terms={**gradient.terms, **kernel.terms}, spares_rows=spares_rows)
 
     def table_scalar(self, name: str, table: TableSpec, dtype: str = "float64") -> Symbol:

@@ -47,7 +47,9 @@ def build_engine(
     """
     for _, parameter in request.parameters:
         parameter.init_data()
-    ranks = earlier.ranks if earlier else ranks_that_share(request.options["shard"])
+    ranks = ranks_that_share(request.options["shard"], bool(request.slices))
+    if earlier and request.options["shard"]:
+        ranks = earlier.ranks  # Its state cannot move.
     plans = plan_tables(request)
     spec = spec_of(request, ranks.count, {at: plan.inputs for at, plan in plans.items()})
     traced, idle, idle_writes = trace(spec), idle_in(request, earlier), set[int]()
@@ -110,16 +112,17 @@ def _share_out(
     if earlier and earlier.request is request:  # A thaw, which one rank may notice before another.
         return earlier.runs
     kernels = [program.kernels[member.kernel] for member in program.members]
-    loads = loads_of(program, request, idle)
-    forms = [(name, each.shape) for name, each in request.parameters]
-    guards = [request.options[name] for name in ("statistics", "skip_spikes", "zclip")]
-    guards.append(request.options["skip_norm"] and first_of(request.options["skip_norm"]))
-    ranks.require_same(
-        "building an optimizer",
-        (forms, [kernel.weight for kernel in kernels], loads, guards),
-        "with shard=True, all ranks must build the same optimizer for the same parameters",
-    )
-    return partition(loads, ranks.count, earlier.runs if earlier else ())
+    for position, kernel in zip(request.dense, kernels):
+        if position in request.slices and kernel.whole_tensors:
+            raise ValueError(
+                f"{request.parameters[position][0]!r} is one rank's slice (layerwise_parallel), "
+                f"but {request.group_of_each[position].declaration.name} with these settings needs "
+                'a whole matrix; give it a group with "rule": ms_optim.AdamW and no '
+                "grad_centralization"
+            )
+    if not request.options["shard"]:
+        return []
+    return partition(loads_of(program, request, idle), ranks.count, earlier.runs if earlier else ())
 
 
 def _backends(

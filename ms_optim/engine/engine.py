@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import mindspore as ms
@@ -17,6 +17,8 @@ from ms_optim.engine import explaining, readout, skips
 from ms_optim.engine.averaging import Averaging
 from ms_optim.engine.history import Attempt, History, Statistics
 from ms_optim.engine.idle import Idle
+from ms_optim.engine.ranks.agreement import Agreement, Checked
+from ms_optim.engine.ranks.exchanges import Exchange
 from ms_optim.engine.ranks.job import Ranks
 from ms_optim.engine.ranks.messages import gather_on_host
 from ms_optim.engine.ranks.step import ShardedStep
@@ -43,6 +45,8 @@ class Surroundings:
     places: dict[int, int] = field(default_factory=dict)  # In the network, by a Parameter's id.
     listeners: list[Callable[[], None]] = field(default_factory=list)  # Called before each step.
     has_stepped: bool = False
+    checked: Checked = field(default_factory=Checked)
+    exchange: Exchange | None = None  # If a TrainStep sends the gradients by one.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +55,7 @@ class Engine:
 
     request: Request
     program: Program
-    ranks: Ranks
+    ranks: Ranks  # Those that share the state, or have slices of the weights.
     runs: Sequence[Runs]  # Of each parameter, if the state is sharded.
     scalars: Scalars
     backend: Backend
@@ -78,6 +82,17 @@ class Engine:
     @cached_property
     def idle(self) -> Idle:
         return Idle(self)
+
+    @cached_property
+    def agreement(self) -> Agreement:
+        return Agreement(self)
+
+    @cached_property
+    def backend_for_shares(self) -> Backend:
+        """A backend over the same state, which takes only this rank's runs of the gradients."""
+        members = tuple(replace(each, takes_its_run=True) for each in self.program.members)
+        program, first = replace(self.program, members=members), self.backend
+        return type(first)(program, first.checker.weights, [*self.scalars.values()], first.layout)  # type: ignore[arg-type, call-arg]
 
     @cached_property
     def rates(self) -> Rates:
@@ -140,8 +155,26 @@ class Engine:
         held = self.scalars.get("accumulated_calls")
         return 0 if held is None else int(held.asnumpy())
 
+    def count_a_call(self) -> None:
+        """Stand in for a call within a window, whose gradients an Exchange keeps."""
+        self.before_a_step()
+        self.write_scalar("accumulated_calls", self.accumulated_calls + 1)
+        self.write_scalar("applied", 0)
+
+    def settle_window(self) -> None:
+        """Reduce the sums that each rank has of its own, if there are any. All ranks must."""
+        if (exchange := self.surroundings.exchange) is not None and exchange.is_local:
+            self.agreement.ranks.barrier("reducing accumulated gradients")
+            exchange.settle(self)
+
+    def note_loaded(self, identity: str) -> None:
+        self.agreement.note_loaded(identity)
+        if self.surroundings.exchange is not None:
+            self.surroundings.exchange.after_a_load(self)
+
     def flush(self) -> ms.Tensor:
         """Close the open window with a call that has no gradients."""
+        self.settle_window()
         calls = self.accumulated_calls
         last = max(calls, self.request.options["accumulate"] - 1)
         transfer.write(self.scalars["accumulated_calls"], last)
@@ -153,11 +186,14 @@ class Engine:
 
     def gather_sharded_state(self, keys: Container[str]) -> dict[StateEntry, np.ndarray]:
         """Return the whole of each sharded entry with one of these keys. Every rank must ask."""
+        if not self.runs:
+            return {}
         self.ranks.require_same(
             "calling state_dict()",
             self.scalars.global_step,
             "all ranks must call state_dict() after the same step",
         )
+        self.settle_window()
         sharded = [entry for entry in self.entries if entry.runs and entry.key in keys]
         own, runs = [each.read_own() for each in sharded], [each.runs for each in sharded]
         whole = gather_on_host(own, runs, self.ranks)

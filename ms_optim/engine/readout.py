@@ -100,6 +100,7 @@ def averaged_weights(engine: Engine) -> dict[int, np.ndarray]:
         given[nodes.load(weight_slot(kernel.weight.dtype))] = own.astype(kernel.weight.precision)
         averages[position] = np.broadcast_to(host.evaluate(kernel.average, given), own.shape)
     if engine.runs:
+        engine.ranks.barrier("entering averaged()")
         runs = [engine.runs[position] for position in averages]
         averages = dict(zip(averages, gather_on_host(list(averages.values()), runs, engine.ranks)))
     return averages

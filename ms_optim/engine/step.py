@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from ms_optim.engine.tables import StepWithTables
 
 
+class Exchanged(tuple[ms.Tensor | None, ...]):
+    """Gradients from an `Exchange`. The ranks have been compared, and these may differ."""
+
+
 class GuardedStep(EagerCell):
     """Runs the Engine's checks, in each call from Python and once for each graph, and then steps.
 
@@ -54,6 +58,9 @@ class GuardedStep(EagerCell):
 
     def __call__(self, gradients: object) -> ms.Tensor:
         self._engine.before_a_step()
+        if not isinstance(gradients, Exchanged):
+            self._engine.agreement.before_a_step(gradients)
+            self._engine.settle_window()
         return self.inner(gradients)
 
 
@@ -103,8 +110,11 @@ class DenseStep(EagerCell):
         return ops.depend(self.applied, done) > 0
 
     def __call__(self, gradients: object) -> ms.Tensor:
+        return self.run(self.backend, gradients)
+
+    def run(self, backend: Backend | _ByWindow, gradients: object) -> ms.Tensor:
         self.evaluate_schedules()
-        self.backend(gradients)
+        backend(gradients)
         if self.applied is None:
             return self.answers[1]
         if self._on_cpu:  # An op would wake MindSpore's threads for a number that is already here.

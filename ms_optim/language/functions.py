@@ -10,7 +10,7 @@ from typing import NoReturn, overload
 
 from ms_optim.language import nodes
 from ms_optim.language.axes import Axis, Outline, long_axes
-from ms_optim.language.nodes import Axes, Level, Node, node
+from ms_optim.language.nodes import Axes, Level, Node, Spread, node
 from ms_optim.language.symbols import Symbol, TraceError, Value, apply, as_number, as_truth
 
 
@@ -98,20 +98,23 @@ class RuleFunctions(Functions):
         [-3. -4.]
     """
 
-    def __init__(self, scope: Hashable, active: Node, sharded: bool, outline: Outline = ()) -> None:
-        self._scope, self._active, self._sharded = scope, active, sharded
+    def __init__(
+        self, scope: Hashable, active: Node, spread: Spread, outline: Outline = ()
+    ) -> None:
+        self._scope, self._active, self._spread = scope, active, spread
         self._outline, self._named_axes = outline, False
         self._totals: dict[Node, Node] = {}
 
     @property
     def size(self) -> Symbol:
         """The number of elements in the parameter."""
-        return Symbol(node("size", level=Level.TENSOR))
+        own = node("size", level=Level.TENSOR)
+        return Symbol(node("across_ranks", own) if self._spread is Spread.SLICED else own)
 
     def dot(self, x: Value, y: Value) -> Symbol:
         """The sum of `x * y` over the parameter, multiplied and added in float64."""
         share = node("dot", as_number(x), as_number(y), self._active, level=Level.TENSOR)
-        return Symbol(node("across_ranks", share) if self._sharded else share)
+        return Symbol(share if self._spread is Spread.WHOLE else node("across_ranks", share))
 
     def sum(self, x: Value, axis: Axis | None = None) -> Symbol:
         """The sum over the parameter, or for each element the sum along an axis through it.
@@ -231,7 +234,7 @@ def named_axes(functions: RuleFunctions) -> bool:
 
 def without_effects(functions: RuleFunctions) -> RuleFunctions:
     """Return functions for a trial of a rule, whose totals the step does not count."""
-    return RuleFunctions(None, nodes.TRUE, False, functions._outline)
+    return RuleFunctions(None, nodes.TRUE, Spread.WHOLE, functions._outline)
 
 
 def terms_of_totals(functions: RuleFunctions) -> dict[Node, Node]:

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
+
+
+class Spread(Enum):
+    """How a parameter lies on the ranks of a job."""
+
+    WHOLE = auto()  # Each updates all of it.
+    SHARDED = auto()  # Each has all of it, and updates a run.
+    SLICED = auto()  # Each has a part, as a Parameter of its own.
 
 
 class Level(IntEnum):

@@ -14,6 +14,9 @@ from ms_optim._mindspore import own_parameters
 from ms_optim.backends import memory, transfer
 from ms_optim.checkpoints.loading import Loading
 from ms_optim.checkpoints.saved import StateError, require_match
+from ms_optim.engine.ranks import comparing
+from ms_optim.engine.ranks.job import Ranks
+from ms_optim.engine.ranks.replicas import note_trained, replicas_of, takes_the_mean
 from ms_optim.protocols import Parameter, table_behind
 from ms_optim.rules.lbfgs import Limits, Memory, minimize
 from ms_optim.settings import checks
@@ -22,6 +25,7 @@ from ms_optim.state.varying import VaryingView
 from ms_optim.stock import frames, loader
 
 _NUMBER = checks.NON_NEGATIVE
+_TASK = "taking a step of LBFGS"
 _HISTORY = "lbfgs.history"
 _START = "lbfgs.start."  # Of a parameter's run in the history.
 _COUNT = checks.integer(at_least=1)
@@ -39,6 +43,7 @@ class LBFGS(nn.Optimizer):
     Call `step(closure)` yourself: `Model` cannot drive this optimizer. The closure may be compiled,
     but `step` runs on the host, in float64, and keeps `16 * history_size` bytes for each weight.
     It takes no groups, schedules or options. Its checkpoints hold the history, and so grow with it.
+    Under data parallelism the closure reduces the gradients, and `step` reduces the loss.
 
     After a `step`, `opt.iterations` and `opt.evaluations` count its moves and its calls of the
     closure. `opt.stop_reason` names the argument that ended it: `"max_iter"` or `"max_eval"` if
@@ -90,6 +95,7 @@ class LBFGS(nn.Optimizer):
             checks.one_of(None, "strong_wolfe")("line_search_fn", line_search_fn),
         )
         super().__init__(_NUMBER.number("learning_rate", learning_rate), _parameters(params))
+        note_trained(self.parameters)
         self.__dict__.update(_limits=limits, _memory=Memory())
         kept = {key: memory.parameter_over(start, key) for key, start in self._starts().items()}
         kept[_HISTORY] = VaryingView.onto(_HISTORY, self._history, self._take_history)
@@ -108,9 +114,14 @@ class LBFGS(nn.Optimizer):
         if not callable(closure):
             raise TypeError(f"closure must be a function of no arguments, got {closure!r}")
 
+        ranks = replicas_of(self.parameters)
+        if ranks.count > 1:
+            self._compare_with(ranks)
+
         def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
             self._set_weights(x)
-            return self._read(closure())
+            loss, gradient = self._read(closure())
+            return self._loss_of_all(ranks, loss, gradient) if ranks.count > 1 else loss, gradient
 
         x = start = np.concatenate([_flat(each) for each in self.parameters])
         rate = float(self.learning_rate.asnumpy())
@@ -124,6 +135,31 @@ class LBFGS(nn.Optimizer):
         self.iterations, self.evaluations = progress.iterations, progress.evaluations
         self.stop_reason = progress.stop_reason
         return progress.first_loss
+
+    def _compare_with(self, ranks: Ranks) -> None:
+        """Refuse ranks that would make different moves, and so different numbers of calls."""
+        for each in self.parameters:
+            if each.layerwise_parallel:
+                raise ValueError(
+                    f"{each.name!r} is one rank's slice (layerwise_parallel), and LBFGS needs all "
+                    "weights on every rank"
+                )
+        numbers = [each.asnumpy().item() for each in (self.learning_rate, self.global_step)]
+        forms = [(each.shape, each.requires_grad) for each in self.parameters]
+        facts = self._limits, numbers, forms, len(self._memory.pairs)
+        complaint = "all ranks must give LBFGS the same parameters, settings and checkpoint"
+        ranks.require_same(_TASK, facts, complaint)
+        comparing.require_same_weights(ranks, _TASK, self.parameters, comparing.DRIFT)
+
+    def _loss_of_all(self, ranks: Ranks, loss: float, gradient: np.ndarray) -> float:
+        """Reduce the loss as the closure has reduced the gradients, unless it has done that too."""
+        starts = np.cumsum([each.size for each in self.parameters])[:-1]
+        sampled = comparing.samples(list(map(ms.Tensor.from_numpy, np.split(gradient, starts))))
+        comparing.require_same_gradients(ranks, _TASK, self.parameters, sampled)
+        losses = ranks.gather_objects(_TASK, loss)
+        if len(set(losses)) == 1:
+            return loss
+        return sum(losses) / (ranks.count if takes_the_mean(self.parameters) else 1)
 
     def explain(self) -> str:
         """Return a line that says how far the last `step` went, and why it stopped."""

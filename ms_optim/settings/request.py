@@ -27,7 +27,7 @@ from ms_optim.compiler.spec import (
     first_value,
 )
 from ms_optim.devices import FLOAT_DTYPES
-from ms_optim.language.nodes import Shape
+from ms_optim.language.nodes import Shape, Spread
 from ms_optim.language.rule import Settings, State
 from ms_optim.protocols import Cell, Parameter, SparseTable, table_of
 from ms_optim.schedules.base import Listed, Schedule
@@ -106,6 +106,11 @@ class Request:
         """The positions of the parameters that are updated whole."""
         by_rows = {*self.tables, *self.tied}
         return [position for position in range(len(self.parameters)) if position not in by_rows]
+
+    @functools.cached_property
+    def slices(self) -> frozenset[int]:
+        """The positions of the parameters of which each rank has a part of its own."""
+        return frozenset(at for at in self.dense if self.parameters[at][1].layerwise_parallel)
 
     @functools.cached_property
     def overrides_of_each(self) -> list[Settings]:
@@ -242,7 +247,13 @@ def _row(request: Request, group: Group, settings: Settings) -> Row:
     return Row(group.number, row)
 
 
-def _variant_for(request: Request, position: int) -> Variant:
+def _spread_of(request: Request, position: int, ranks: int) -> Spread:
+    if ranks > 1 and position in request.slices:
+        return Spread.SLICED
+    return Spread.SHARDED if ranks > 1 and request.options["shard"] else Spread.WHOLE
+
+
+def _variant_for(request: Request, position: int, ranks: int) -> Variant:
     options, settings = request.options, request.settings_of_each[position]
     name, parameter = request.parameters[position]
     declaration = request.group_of_each[position].declaration
@@ -263,6 +274,7 @@ def _variant_for(request: Request, position: int) -> Variant:
         accumulate_dtype=options["accumulate_dtype"] if is_large else "float32",
         is_lazy=settings[lazy] if isinstance(lazy, str) else lazy,
         obeys_counters=not request.has_own_rule(position),
+        spread=_spread_of(request, position, ranks),
     )
 
 
@@ -284,7 +296,7 @@ def spec_of(request: Request, ranks: int, table_inputs: Mapping[int, Sequence[st
         if len(rows) < len(numbers):
             rows.append(_row(request, group, settings))
     tensors = (
-        TensorSpec(name, each.shape, _variant_for(request, position), row_of_each[position])
+        TensorSpec(name, each.shape, _variant_for(request, position, ranks), row_of_each[position])
         for position in request.dense
         for name, each in [request.parameters[position]]
     )

@@ -19,6 +19,7 @@ import mindspore as ms
 from ms_optim import _mindspore
 from ms_optim.backends import transfer
 from ms_optim.engine.engine import STALE, Engine
+from ms_optim.engine.ranks.job import ranks_met
 from ms_optim.stock import frames
 
 _Result = TypeVar("_Result")
@@ -105,6 +106,10 @@ def _checked(
         else:
             for engine in filter(None, (each.engine() for each in steps)):
                 engine.before_a_step()
+        for engine in filter(None, (each.engine() for each in _steps.get(phase_of(result), ()))):
+            if ranks_met().count > 1 and not frames.is_exporting():
+                engine.agreement.before_a_graph()
+                engine.settle_window()
         return result
 
     return checked

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -18,14 +18,15 @@ from ms_optim.cell.optimizer import Optimizer
 from ms_optim.checkpoints import row_shares, shard_files
 from ms_optim.checkpoints.loading import Strictness
 from ms_optim.checkpoints.saved import StateError, Unread, require_match
-from ms_optim.checkpoints.shard_files import Part
-from ms_optim.engine.ranks.job import ranks_of_job
+from ms_optim.checkpoints.shard_files import Key, Part
+from ms_optim.engine.ranks.job import Ranks, ranks_of_job
 from ms_optim.settings import checks
 from ms_optim.state.entries import DerivedEntry, StateEntry
 from ms_optim.state.views import StateView
 from ms_optim.support.signals import signals_held
 
 _STATE, _WEIGHTS = "state", "weights"
+_OF_RANK = re.compile(r"(\w+) of rank (\d+) of (\d+)")  # A section for a rank's own slices.
 
 
 def save_shards(
@@ -37,8 +38,9 @@ def save_shards(
     until this one is complete. It works without `shard=True` too, and in a single process.
 
     The folder holds `manifest.json`, which names the last complete save, and a subfolder such as
-    `shards-000002` with a file such as `rank-0-of-2.zip` for each rank. Rank 0's also holds the
-    counters and the weights. Compressed state is saved as float32, and loads exactly.
+    `shards-000002` with a file such as `rank-0-of-2.zip` for each rank. Sharded, each has its share
+    of the state and of the weights, and rank 0's the counters too. Compressed state is saved as
+    float32, and loads exactly.
 
     Args:
         folder: One that all ranks see. It is made if need be.
@@ -54,12 +56,9 @@ def save_shards(
     """
     weights, ranks = _weights(optimizer, network), ranks_of_job()
     optimizer._engine.averaging.refuse("a checkpoint of the optimizer")
-    ranks.require_same(
-        "calling save_shards()",
-        optimizer._engine.scalars.global_step,
-        "all ranks must call save_shards() after the same step",
-    )
-    shard_files.write(Path(folder), ranks, _parts(optimizer, weights, ranks.own == 0))
+    optimizer._engine.agreement.before_a_save(ranks)
+    optimizer._engine.settle_window()
+    shard_files.write(Path(folder), ranks, _parts(optimizer, weights, ranks))
 
 
 def load_shards(
@@ -100,9 +99,10 @@ def load_shards(
     """
     weights, strict = _weights(optimizer, network), checks.flag("strict", strict)
     optimizer._engine.averaging.refuse("loading weights")
-    with contextlib.ExitStack() as files:
-        with ranks_of_job().together("loading shards"):
-            saved = files.enter_context(shard_files.read(Path(folder)))
+    ranks = ranks_of_job()
+    with shard_files.read(Path(folder), ranks) as everything:
+        with ranks.together("loading shards"):
+            saved = _with_own_slices(everything, ranks)
             state = {name: value for (section, name), value in saved.items() if section == _STATE}
             strictness = Strictness.STRICT if strict else Strictness.LENIENT
             loading = optimizer._prepare_loading(state, strictness, rename=rename)
@@ -148,22 +148,46 @@ def _weights(optimizer: Optimizer, network: nn.Cell | None) -> dict[str, ms.Para
     return weights
 
 
-def _parts(
-    optimizer: Optimizer, weights: dict[str, ms.Parameter], is_first: bool
-) -> Iterator[Part]:
-    """What all ranks hold comes from the first. The stock class's own state is left out."""
+def _parts(optimizer: Optimizer, weights: dict[str, ms.Parameter], ranks: Ranks) -> Iterator[Part]:
+    """What all ranks hold and none owns comes from the first. Stock state is left out."""
+    engine, is_first = optimizer._engine, ranks.own == 0
+    own = f" of rank {ranks.own} of {ranks.count}" if ranks.count > 1 else ""
     for key, listed in optimizer._state.listed.items():
         entry = listed.entry if isinstance(listed, StateView) else None
         if isinstance(entry, StateEntry) and entry.runs:
             if entry.own.stop > 0 if 0 not in entry.shape else is_first:
                 yield Part((_STATE, key), entry.shape, entry.own.start, entry.read_own())
+        elif isinstance(entry, StateEntry) and entry.position in engine.request.slices:
+            yield Part((_STATE + own, key), listed.shape, 0, listed.asnumpy())
         elif is_first and not (isinstance(entry, DerivedEntry) and entry.attribute):
             yield Part((_STATE, key), listed.shape, 0, listed.asnumpy())
+    runs = {name: each for (name, _), each in zip(engine.request.parameters, engine.runs)}
     for name, parameter in weights.items():
         if share := row_shares.share_in(parameter):
             yield from share.parts(name)
-        elif is_first:
-            yield Part((_WEIGHTS, name), parameter.shape, 0, memory.to_numpy(parameter.init_data()))
+        elif name in runs and parameter.size:
+            if (run := slice(*runs[name][ranks.own])).stop:
+                values = memory.to_numpy(transfer.read(parameter, run))
+                yield Part((_WEIGHTS, name), parameter.shape, run.start, values)
+        elif is_first or parameter.layerwise_parallel:
+            section = _WEIGHTS + own if parameter.layerwise_parallel else _WEIGHTS
+            yield Part((section, name), parameter.shape, 0, memory.to_numpy(parameter.init_data()))
+
+
+def _with_own_slices(saved: Mapping[Key, Unread], ranks: Ranks) -> dict[Key, Unread]:
+    """Put this rank's slices among the other tensors, and leave the other ranks' out."""
+    own = {}
+    for (section, name), value in saved.items():
+        if (match := _OF_RANK.fullmatch(section)) is None:
+            own[section, name] = value
+        elif int(match[3]) != ranks.count:
+            raise StateError(
+                f"{name!r} was saved as the slices of {match[3]} ranks (layerwise_parallel), and "
+                f"loads only on as many; there are {ranks.count}"
+            )
+        elif int(match[2]) == ranks.own:
+            own[match[1], name] = value
+    return own
 
 
 def _checked(name: str, value: Unread, parameter: ms.Parameter) -> Callable[[], None]:

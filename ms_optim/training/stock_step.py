@@ -12,9 +12,13 @@ import functools
 import mindspore as ms
 from mindspore import nn, ops
 
+from ms_optim._mindspore import own_parameters
 from ms_optim.cell.optimizer import Optimizer
+from ms_optim.devices import FLOAT_DTYPES
+from ms_optim.engine.ranks.agreement import unreduced
+from ms_optim.protocols import table_behind
 from ms_optim.settings.loss_scale import DynamicLossScale
-from ms_optim.training.batch_norm import keeper_for
+from ms_optim.training.batch_norm import keeper_for, statistics_of
 
 _stock_init = nn.TrainOneStepCell.__init__
 
@@ -43,12 +47,21 @@ class _FittedStep(nn.TrainOneStepCell):
 
 
 def require_same_gradients(step: nn.TrainOneStepCell, optimizer: Optimizer) -> None:
-    if optimizer._engine.ranks.count > 1 and not step.reducer_flag:
-        raise ValueError(
-            "a sharded optimizer needs the same gradients on every rank, but the parallel mode "
-            f"is {step.parallel_mode!r}; first call ms.set_auto_parallel_context("
-            "parallel_mode=ms.ParallelMode.DATA_PARALLEL, gradients_mean=True)"
-        )
+    if optimizer._engine.runs and not step.reducer_flag:
+        raise unreduced()
+
+
+def _show_network(optimizer: Optimizer, network: nn.Cell) -> None:
+    """Tell the optimizer the order of the parameters, and those that all ranks must share too."""
+    engine, listed = optimizer._engine, list(network.get_parameters())
+    engine.surroundings.places = {id(each): place for place, each in enumerate(listed)}
+    known = set(map(id, (*own_parameters(optimizer).values(), *statistics_of(network))))
+    engine.surroundings.checked.untrained = [
+        each
+        for each in listed
+        if id(each) not in known and each.dtype in FLOAT_DTYPES
+        if not each.layerwise_parallel and table_behind(each) is None
+    ]
 
 
 def _give_loss_scale(step: nn.TrainOneStepCell, optimizer: Optimizer) -> None:
@@ -70,10 +83,9 @@ def _init(step: nn.TrainOneStepCell, *args: object, **kwargs: object) -> None:
     optimizer = step.optimizer
     if not isinstance(optimizer, Optimizer):
         return
-    if type(step).construct is nn.TrainOneStepCell.construct:
+    if type(step).construct.__module__.startswith("mindspore."):  # Others may reduce by hand.
         require_same_gradients(step, optimizer)
-    listed = enumerate(step.network.get_parameters())
-    optimizer._engine.surroundings.places = {id(each): place for place, each in listed}
+    _show_network(optimizer, step.network)
     keeper = keeper_for(step.network, optimizer)
     if is_dynamic := isinstance(optimizer.loss_scale, DynamicLossScale):
         _give_loss_scale(step, optimizer)

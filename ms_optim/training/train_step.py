@@ -8,11 +8,12 @@ from functools import partial
 import mindspore as ms
 from mindspore import nn, ops
 
-from ms_optim._mindspore import own_parameters
+from ms_optim._mindspore import call_eagerly, own_parameters
 from ms_optim.cell.optimizer import Optimizer
 from ms_optim.settings import checks
 from ms_optim.support.signals import signals_held
 from ms_optim.training.batch_norm import keeper_for
+from ms_optim.training.exchanging import exchanger_for
 from ms_optim.training.outputs import loss_in
 from ms_optim.training.releasing import Releaser
 from ms_optim.training.stock_step import require_same_gradients
@@ -37,8 +38,9 @@ class TrainStep(nn.TrainOneStepCell):
     """`nn.TrainOneStepCell` with the optimizer's loss scale. Returns what the network does.
 
     Use it where the optimizer has a fixed `loss_scale`: `ms.Model(TrainStep(network, optimizer))`.
-    Under data parallelism it reduces the gradients as `nn.TrainOneStepCell` does. An update that
-    the optimizer skips also leaves batch norm's statistics as they were.
+    Under data parallelism it reduces the gradients: once for each update, and with `shard=True`
+    only to the ranks that own them. An update that the optimizer skips also leaves batch norm's
+    statistics as they were.
 
     It passes its inputs on to the network, by position or by keyword: `step(**batch).loss`.
 
@@ -84,6 +86,7 @@ class TrainStep(nn.TrainOneStepCell):
             raise ValueError("release_gradients frees the gradients that return_grad would return")
         self.__dict__["releaser"] = Releaser(optimizer, self.reducer_flag) if releases else None
         self.differentiate = ms.value_and_grad(self.losses, None, self.weights, has_aux=True)
+        self.__dict__.update(exchanger=exchanger_for(self), is_exchanging=False)
 
     def __call__(self, *inputs: object, **named: object) -> object:
         if self.releaser is not None:
@@ -91,7 +94,19 @@ class TrainStep(nn.TrainOneStepCell):
         # Before the forward pass, which would move batch norm's statistics.
         self.optimizer._engine.averaging.refuse("a step")
         with signals_held():
-            return super().__call__(*inputs, **named)
+            # Only for this call: a graph that encloses the step must hold all of it.
+            self.__dict__["is_exchanging"] = bool(self.exchanger and self.exchanger.can_step())
+            try:
+                return super().__call__(*inputs, **named)
+            finally:
+                self.__dict__["is_exchanging"] = False
+
+    def compile_and_run(self, *inputs: object, **named: object) -> object:
+        """Run the step as a graph. With an exchange, only the network's passes are one."""
+        if self.is_exchanging and type(self).construct is TrainStep.construct:
+            return call_eagerly(self, *inputs, **named)
+        self.__dict__["is_exchanging"] = False
+        return super().compile_and_run(*inputs, **named)
 
     def losses(
         self, inputs: tuple[object, ...], named: dict[str, object]
@@ -114,6 +129,8 @@ class TrainStep(nn.TrainOneStepCell):
         return named
 
     def construct(self, *inputs: object, **named: object) -> object:
+        if self.is_exchanging:
+            return self.exchanger.step(inputs, named)
         if self.releaser is not None:
             return self.releaser.step(partial(self.differentiate, inputs, named))[1]["outputs"]
         before = None if self.keeper is None else self.keeper.read()

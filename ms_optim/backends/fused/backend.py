@@ -111,7 +111,8 @@ class FusedBackend(Backend):
                 [((buckets[bucket].count(slot),), slot.dtype) for bucket, slot in keys]
                 for keys in (taken, made)
             ]
-            launch = Launch(self._kernels(segment, shared[0].shape[0]), buffers, weights, *forms)
+            kernels = self._kernels(segment, shared[0].shape[0])
+            launch = Launch(kernels, buffers, weights, forms[0], forms[1], self.checker.shapes)
             self.launches.append(launch)
             results = source.effect(
                 launch, "gradients", sequence([temporaries[key] for key in taken])

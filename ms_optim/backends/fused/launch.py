@@ -105,14 +105,18 @@ class Launch(EagerCell):
         weights: Sequence[ms.Parameter],
         taken: Sequence[Form] = (),
         made: Sequence[Form] = (),
+        gradient_shapes: Sequence[Shape] | None = None,
     ) -> None:
+        gradients = _as_now(Role.GRADIENT, weights, "the gradient of ")
+        if gradient_shapes is not None:
+            gradients = [x._replace(shape=shape) for x, shape in zip(gradients, gradient_shapes)]
         temporaries = [
             Expected(Role.BUFFER, d, shape, "a temporary") for shape, d in (*taken, *made)
         ]
         expected = [
             *_as_now(Role.BUFFER, buffers),
             *_as_now(Role.WEIGHT, weights, "parameter "),
-            *_as_now(Role.GRADIENT, weights, "the gradient of "),
+            *gradients,
             *temporaries,
         ]
         plan = Plan(kernels, (*buffers, *weights), expected)

@@ -17,7 +17,7 @@ from ms_optim.language.nodes import Level, Slot
 
 CHUNK = 16384  # Elements. Fixed, because it decides the order in which sums are added.
 _LEAST_ROWS = 32  # In a chunk that sums columns, since it keeps a sum for each.
-_HEADER_FIELDS, _TENSOR_FIELDS, _TENSOR_SUM_FIELDS = 3, 15, 2
+_HEADER_FIELDS, _TENSOR_FIELDS, _TENSOR_SUM_FIELDS = 3, 16, 2
 _TABLES = 5  # The inputs that precede the scalars; see `Input` in native/call.h.
 
 Keys = list[tuple[int, Slot]]  # Buckets' slots.
@@ -176,5 +176,6 @@ def _tensors(
             first_chunk,
             counts[index],
             shape_starts[index],
+            member.gradient_start,
         ]
     return np.array(table + [number for row in (*bindings, *shapes) for number in row], np.int64)

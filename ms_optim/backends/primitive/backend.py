@@ -169,7 +169,7 @@ class PrimitiveBackend(Backend):
         name = "step" if all(present) else "masked_step"
         if name not in self._graphs:
             scalars = [each for each in self._scalars if each.name not in self._settled.values]
-            self._graphs[name] = EagerStep(getattr(self, name), self.stand_ins, scalars)
+            self._graphs[name] = EagerStep(getattr(self, name), self.checker, scalars)
         self._graphs[name](gradients, self._presence(present))
 
 

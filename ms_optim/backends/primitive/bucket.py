@@ -74,6 +74,8 @@ class BucketColumns(Columns):
 class PieceElements(Elements):
     """Of one piece, or of some pieces of one form that it stacks for the pass."""
 
+    columns: BucketColumns
+
     def __init__(
         self,
         columns: BucketColumns,
@@ -124,7 +126,8 @@ class PieceElements(Elements):
         if slot.per_block:
             rows = self.source.call(formats.per_element, value, self.first.length)
             return self.reshaped(rows, self.matrix, self.shape)
-        if is_external(slot) and self.first.length != self.first.size:
+        is_run = slot == GRADIENT and self.columns.members[0].takes_its_run
+        if is_external(slot) and self.first.length != self.first.size and not is_run:
             value = self.source.assign(f"{value}[:, {self.first.start}:{self.first.stop}]")
         if slot != GRADIENT or self.all_present:
             return value

@@ -11,7 +11,7 @@ import mindspore as ms
 from ms_optim._mindspore import address_of, forget_jitted, without_gradients
 from ms_optim.backends import memory, transfer
 from ms_optim.backends.generated import EagerCell, OwnGraph
-from ms_optim.backends.gradients import Checked
+from ms_optim.backends.gradients import Checked, GradientChecker
 
 _MOST_COMPILES = 2  # For memory that has moved. A script that moves it often gets an `OwnGraph`.
 
@@ -32,20 +32,21 @@ class _Jitted(OwnGraph):
 
 
 class EagerStep:
-    """Calls `body` with checked gradients. The user may move `weights` and `scalars`."""
+    """Calls `body` with checked gradients. The user may move the weights and `scalars`."""
 
     def __init__(
-        self, body: EagerCell, weights: Sequence[ms.Parameter], scalars: Sequence[ms.Parameter]
+        self, body: EagerCell, checker: GradientChecker, scalars: Sequence[ms.Parameter]
     ) -> None:
-        self._body, self._weights, self._held = body, weights, (*weights, *scalars)
+        self._body, self._weights, self._shapes = body, checker.weights, checker.shapes
+        self._held = (*checker.weights, *scalars)
         self._compiles, self._addresses = 0, list[int]()
 
     def __call__(self, gradients: Checked, present: ms.Tensor) -> None:
         if list(map(address_of, self._held)) != self._addresses:
             self._follow_memory()
         filled = [
-            _zeros_like(weight) if gradient is None else self._own(gradient)
-            for weight, gradient in zip(self._weights, gradients)
+            _zeros(shape, weight.dtype) if gradient is None else self._own(gradient)
+            for weight, shape, gradient in zip(self._weights, self._shapes, gradients)
         ]
         with without_gradients():
             self._graph(filled, present)
@@ -71,5 +72,5 @@ class EagerStep:
         return ms.Tensor(gradient) if isinstance(gradient, ms.common.Parameter) else gradient
 
 
-def _zeros_like(weight: ms.Parameter) -> ms.Tensor:
-    return ms.Tensor.from_numpy(memory.zeros(weight.shape, memory.DTYPE_NAMES[weight.dtype]))
+def _zeros(shape: tuple[int, ...], dtype: ms.dtype) -> ms.Tensor:
+    return ms.Tensor.from_numpy(memory.zeros(shape, memory.DTYPE_NAMES[dtype]))

@@ -103,7 +103,9 @@ class Ranks:
         except RankError:  # All have it, or they are out of step.
             raise
         except Exception as error:
-            self.gather_objects(task, f"{type(error).__name__}: {error}")
+            if not vars(error).get("is_known_to_all"):  # From a block within this one.
+                self.gather_objects(task, f"{type(error).__name__}: {error}")
+                vars(error)["is_known_to_all"] = True
             raise
         causes = self.gather_objects(task, "")
         if failed := [rank for rank, cause in enumerate(causes) if cause]:
@@ -343,12 +345,15 @@ def is_data_parallel() -> bool:
     return parallel_mode() in ("data_parallel", "hybrid_parallel")
 
 
-def ranks_that_share(shard: bool) -> Ranks:
-    """Return the ranks among which an optimizer divides its state."""
-    ranks = ranks_of_job() if shard else Ranks()
-    if ranks.count > 1 and (mode := parallel_mode()) not in ("stand_alone", "data_parallel"):
-        raise ValueError(
-            f"shard=True needs the whole of every weight on every rank, as under "
-            f"ParallelMode.DATA_PARALLEL; the parallel mode is {mode!r}"
-        )
+def ranks_that_share(shard: bool, has_slices: bool) -> Ranks:
+    """Return the ranks over which an optimizer's state is spread."""
+    ranks = ranks_of_job() if shard or has_slices else Ranks()
+    if shard and ranks.count > 1:
+        needs = "shard=True needs the whole of every weight on every rank"
+        if (mode := parallel_mode()) not in ("stand_alone", "data_parallel"):
+            raise ValueError(
+                f"{needs}, as under ParallelMode.DATA_PARALLEL; the parallel mode is {mode!r}"
+            )
+        if has_slices:
+            raise ValueError(f"{needs}, so it takes no parameter with layerwise_parallel=True")
     return ranks

@@ -1,4 +1,4 @@
-"""Packs the ranks' runs of many tensors into a few AllGather messages."""
+"""Packs the ranks' runs of many tensors into messages of a bounded size."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ import numpy as np
 from ms_optim.compiler.program import Runs
 from ms_optim.engine.ranks.job import Ranks
 
-LARGEST_MESSAGE = 1 << 24  # Elements, from all ranks together: bounds the memory of a gather.
+# Elements, from all ranks together. A collective holds several copies of its message.
+LARGEST_MESSAGE, _USUAL_MESSAGE = 1 << 24, 1 << 20
+_MESSAGES = 32  # For all weights, between those limits.
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,24 @@ class Piece:
         return self.stop - self.start
 
 
-def plan_messages(runs: Sequence[Runs], ranks: int) -> tuple[int, list[list[Piece]]]:
+def size_of(runs: Sequence[Runs]) -> int:
+    return sum(stop - start for each in runs for start, stop in each)
+
+
+def message_size(elements: int) -> int:
+    """Return a size that is small beside a model's, yet worth the delay of a message."""
+    return min(LARGEST_MESSAGE, max(_USUAL_MESSAGE, elements // _MESSAGES))
+
+
+def plan_messages(
+    runs: Sequence[Runs], ranks: int, size: int | None = None
+) -> tuple[int, list[list[Piece]]]:
     """How many elements each rank sends in each message, padding included, and their pieces."""
+    size = size or message_size(size_of(runs))
     longest = max(sum(each[rank][1] - each[rank][0] for each in runs) for rank in range(ranks))
     if not longest:
         return 0, []
-    count = -(-longest // max(LARGEST_MESSAGE // ranks, 1))
+    count = -(-longest // max(size // ranks, 1))
     width = -(-longest // count)
     messages: list[list[Piece]] = [[] for _ in range(count)]
     for rank in range(ranks):
@@ -64,7 +78,7 @@ class HostGather:
             for piece, run in zip(pieces, runs):
                 if piece.rank == self._ranks.own:
                     sent[piece.offset :][: piece.length] = run
-            received = self._ranks.gather(sent)
+            received = self._ranks.gather(sent, "gathering weights or state")
             for piece, run in zip(pieces, runs):
                 if piece.rank != self._ranks.own:
                     run[:] = received[piece.rank, piece.offset :][: piece.length]

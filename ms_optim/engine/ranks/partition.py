@@ -10,6 +10,7 @@ from itertools import accumulate, pairwise
 
 from ms_optim.backends import memory
 from ms_optim.compiler.program import Kernel, Member, Runs
+from ms_optim.engine.ranks.messages import message_size
 from ms_optim.language.nodes import BLOCK, Level
 
 NOTHING = (0, 0)
@@ -41,7 +42,8 @@ def partition(loads: Sequence[Load], ranks: int, settled: Sequence[Runs] = ()) -
     """Runs for each tensor. The first tensors keep the `settled` ones, so that no state moves.
 
     Tensors that must stay whole go first, the largest to the emptiest rank. The others fill what
-    is left: each kernel's lie end to end, and are cut once between each two ranks.
+    is left: a kernel's lie end to end in stripes of about one message, and each stripe is cut among
+    all ranks. So a few neighbouring gradients make a ReduceScatter with little padding.
     """
     runs = dict(enumerate(settled))
     held = [0.0] * ranks
@@ -60,9 +62,23 @@ def partition(loads: Sequence[Load], ranks: int, settled: Sequence[Runs] = ()) -
         if index not in runs:
             by_kernel[loads[index].kernel].append(index)
     fractions = _levelling(held, sum(loads[index].cost for index in added if index not in runs))
+    least = message_size(sum(load.size for load in loads))
     for indices in by_kernel.values():
-        runs.update(zip(indices, _cut([loads[index].size for index in indices], fractions)))
+        for stripe in _stripes(indices, loads, least):
+            runs.update(zip(stripe, _cut([loads[index].size for index in stripe], fractions)))
     return [runs[index] for index in range(len(loads))]
+
+
+def _stripes(indices: list[int], loads: Sequence[Load], least: int) -> list[list[int]]:
+    stripes: list[list[int]] = []
+    filled = least
+    for index in indices:
+        if filled >= least:
+            stripes.append([])
+            filled = 0
+        stripes[-1].append(index)
+        filled += loads[index].size
+    return stripes
 
 
 def _levelling(held: list[float], amount: float) -> list[float]:

@@ -18,7 +18,7 @@ from ms_optim.backends.primitive import operations as op
 from ms_optim.compiler.program import Runs
 from ms_optim.engine.ranks.job import Ranks
 from ms_optim.engine.ranks.messages import HostGather, Piece, plan_messages
-from ms_optim.engine.step import DenseStep
+from ms_optim.engine.step import DenseStep, Exchanged
 
 if TYPE_CHECKING:
     from ms_optim.engine.engine import Engine
@@ -32,10 +32,15 @@ def _in_a_graph_of_its_own(function: Callable[[_Key], ms.Tensor], argument: _Key
     return function(argument)
 
 
+class Shares(Exchanged):
+    """This rank's runs of the gradients, in the shapes that `Member.gradient_shape` gives."""
+
+
 class ShardedStep(DenseStep):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self.__dict__.update(
+            _engine=engine,
             fence=Fence(),
             gather=_WeightGather(engine, often_idle="accumulated_calls" in engine.scalars),
             _in_place=[
@@ -56,7 +61,11 @@ class ShardedStep(DenseStep):
         return _in_a_graph_of_its_own(self.gather, super().construct(gradients))
 
     def __call__(self, gradients: object) -> ms.Tensor:
-        applied = super().__call__(gradients)
+        backend = self.backend
+        if isinstance(gradients, Shares):
+            backend = self._engine.backend_for_shares
+            backend.settled_numbers()
+        applied = self.run(backend, gradients)
         if not self._on_cpu:
             with without_gradients():
                 self.gather.compile_and_run(applied)

@@ -6,6 +6,7 @@ struct Header { int64_t tensors, elements, settings_at; };
 struct Tensor {
   int64_t kernel, row, key, weight, gradient, bindings;
   int64_t size, start, length, position, offset, block_offset, first_chunk, chunks, shape;
+  int64_t gradient_start;
 };
 
 struct Chunk { int64_t tensor, begin, end; };
@@ -86,7 +87,9 @@ struct Member {
     return ::may_bypass_cache(c.header().elements, to);
   }
 
-  DEVICE Gradient gradient() const { return {c.data[t.gradient], c.kinds[t.gradient], t.start}; }
+  DEVICE Gradient gradient() const {
+    return {c.data[t.gradient], c.kinds[t.gradient], t.gradient_start};
+  }
   template <class T> DEVICE T* weights() const { return (T*)c.data[t.weight] + t.start; }
   template <class T> DEVICE T* buffer(int slot) const {
     return (T*)c.data[((const int64_t*)c.data[TABLE])[t.bindings + slot]];

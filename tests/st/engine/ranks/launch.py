@@ -41,32 +41,32 @@ def launch(ranks, cases, folder, limit=900):
 
 def msrun(ranks, words, folder, limit=300):
     """The exit status. Each rank's log is in `folder`."""
+    with started(on_loopback(ranks), words, folder) as job:
+        return status_of(job, folder, limit)
+
+
+def on_loopback(ranks):
+    counts = [f"--worker_num={ranks}", f"--local_worker_num={ranks}"]
+    return [*counts, f"--master_addr={LOOPBACK}", f"--master_port={_free_port()}"]
+
+
+@contextlib.contextmanager
+def started(options, words, folder, address=LOOPBACK, prefix=()):
+    """Yields an `msrun` that runs in the background, and ends what is left of it afterwards."""
     programs = Path(sys.executable).parent  # msrun starts whichever `python` comes first.
     environment = {
         **os.environ,
         "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
-        "MS_WORKER_IP": LOOPBACK,
+        "MS_WORKER_IP": address,
         "MS_NODE_TIMEOUT": "15",  # How long the scheduler outlives a dead rank.
     }
-    command = [
-        sys.executable,
-        "-m",
-        "mindspore.parallel.cluster.run",
-        f"--worker_num={ranks}",
-        f"--local_worker_num={ranks}",
-        f"--master_addr={LOOPBACK}",
-        f"--master_port={_free_port()}",
-        f"--log_dir={folder}",
-        "--join=True",
-        *words,
-    ]
+    command = [*prefix, sys.executable, "-m", "mindspore.parallel.cluster.run", *options]
+    command += [f"--log_dir={folder}", "--join=True", *words]
     with (folder / "msrun.out").open("w") as output:
         job = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
     try:
-        return job.wait(limit)
-    except subprocess.TimeoutExpired:
-        pytest.fail(f"the job hung for {limit} s:\n{_logs(folder)}", pytrace=False)
+        yield job
     finally:
         if job.poll() is None:  # Its workers are in sessions of their own.
             parent = psutil.Process(job.pid)
@@ -74,6 +74,13 @@ def msrun(ranks, words, folder, limit=300):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
             job.wait()
+
+
+def status_of(job, folder, limit):
+    try:
+        return job.wait(limit)
+    except subprocess.TimeoutExpired:
+        pytest.fail(f"the job hung for {limit} s:\n{_logs(folder)}", pytrace=False)
 
 
 def _free_port():
