@@ -173,7 +173,7 @@ class DividedTable:
         shares = {name: self._share(name) for name in self.own._rule.names}
         with contextlib.ExitStack() as files:
             with self._ranks.together("loading a table"):
-                saved = files.enter_context(shard_files.read(Path(folder)))
+                saved = files.enter_context(shard_files.read(Path(folder), self._ranks))
                 if _STEP not in saved:
                     raise StateError(f"{folder} is not from a table's save(); use load_shards()")
                 found, step = row_shares.joined(saved), saved[_STEP].whole()
