@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -171,9 +170,8 @@ class DividedTable:
             folder: As given to `save`.
         """
         shares = {name: self._share(name) for name in self.own._rule.names}
-        with contextlib.ExitStack() as files:
+        with shard_files.read(Path(folder), self._ranks) as saved:
             with self._ranks.together("loading a table"):
-                saved = files.enter_context(shard_files.read(Path(folder), self._ranks))
                 if _STEP not in saved:
                     raise StateError(f"{folder} is not from a table's save(); use load_shards()")
                 found, step = row_shares.joined(saved), saved[_STEP].whole()

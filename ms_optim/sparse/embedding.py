@@ -143,7 +143,8 @@ class Lookups(nn.Cell):
         parallelism every rank must call it, and gets the rows of all, or of a `DividedTable` those
         that it holds.
         """
-        pool, tickets = Pool(self._mailbox, None, self._is_divided), memory.to_numpy(gradient)
+        pool = Pool(self._mailbox, [self.handle], None, self._is_divided)
+        tickets = memory.to_numpy(gradient)
         if (ranks := pool.ranks()) is None:
             return self._mailbox.joined(pool.collect_alone(tickets))
         pooled = pool.pooled(pool.claim(tickets, ranks), ranks, pool.is_divided)
@@ -369,8 +370,7 @@ class HostEmbedding(Lookups):
         return Mailbox(self.table.shape, self.padding_idx), rows
 
     def plan(self, request: Request, position: int) -> HostPlan:
-        pool = Pool(self._mailbox, self._own_table._rule, self._is_divided, self._own_table)
-        return HostPlan(self._own_table, pool, request, position)
+        return HostPlan(self._own_table, self._is_divided, self._mailbox, request, position)
 
     def __getstate__(self) -> _State:
         """The table holds what the views show, so only their names are copied."""

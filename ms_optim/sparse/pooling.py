@@ -6,13 +6,15 @@ ranks still says by what to multiply this rank's rows, and the other slots show 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import mindspore as ms
 import numpy as np
 
 from ms_optim.engine.ranks.job import RankError, Ranks, parallel_mode, ranks_met
+from ms_optim.engine.ranks.replicas import replicas_of, takes_the_mean
 from ms_optim.engine.ranks.rounds import Rounds
+from ms_optim.protocols import Parameter
 from ms_optim.sparse.divided import by_owner
 from ms_optim.sparse.host import HostTable
 from ms_optim.sparse.mailbox import Batch, Mailbox
@@ -25,14 +27,13 @@ _SET_THE_MODE = (
 )
 
 
-def checked_mode() -> str:
+def check_mode() -> None:
     mode = parallel_mode()
     if mode not in ("stand_alone", "data_parallel", "hybrid_parallel"):
         raise RankError(
             f"a sparse embedding cannot train in the parallel mode {mode!r}, which would split it "
             "itself; use ParallelMode.DATA_PARALLEL, with a DividedTable if it is too large"
         )
-    return mode
 
 
 @dataclass(frozen=True)
@@ -40,16 +41,17 @@ class Pool:
     """Gives a rank the rows that it is to apply: all ranks', or of a divided table its own ones."""
 
     mailbox: Mailbox
+    trained: Sequence[Parameter]  # The handle, and what trains with it.
     rule: RowRule | None  # With None, repeated ids are never summed.
     is_divided: bool = False
     host_table: HostTable | None = None
 
     def ranks(self) -> Ranks | None:
         """Return the ranks that pool their rows today, or None if this one trains alone."""
-        ranks = ranks_met()
-        if ranks.count == 1:
+        if ranks_met().count == 1:
             return None
-        if checked_mode() != "stand_alone":
+        check_mode()
+        if (ranks := replicas_of(self.trained)).count > 1:
             return ranks
         if self.is_divided:
             raise RankError(
@@ -75,8 +77,8 @@ class Pool:
         ranks = ranks_met()
         if ranks.count > 1 and has_other_ranks(tickets, ranks):
             raise RankError(
-                "a sparse embedding's gradient was reduced over the ranks, but its rows are "
-                f"exchanged only under data parallelism; {_SET_THE_MODE}"
+                "a sparse embedding's gradient was reduced over ranks, but its rows are exchanged "
+                f"only under data parallelism of all ranks; {_SET_THE_MODE}"
             )
         return self.mailbox.collect(tickets)
 
@@ -96,7 +98,7 @@ class Pool:
             received = yield (facts, ids, rows)
         was_reduced, has_rows = np.any([each[0] for each in received], axis=0)
         ids, rows = (np.concatenate([each[k] for each in received]) for k in (1, 2))
-        if not was_reduced and ms.get_auto_parallel_context("gradients_mean"):
+        if not was_reduced and takes_the_mean(self.trained):
             rows *= np.float32(1 / ranks.count)
         return self.mailbox.joined([(ids, rows), *claim.common]), bool(has_rows)
 

@@ -30,7 +30,7 @@ from ms_optim.sparse.device_mailbox import DeviceMailbox
 from ms_optim.sparse.host import HostTable
 from ms_optim.sparse.mailbox import Mailbox
 from ms_optim.sparse.pages import first_state
-from ms_optim.sparse.pooling import Pool, checked_mode
+from ms_optim.sparse.pooling import Pool, check_mode
 from ms_optim.sparse.receivers import DeviceReceiver, HostReceiver, Receiver
 from ms_optim.sparse.rows.primitive import PrimitiveUpdate
 from ms_optim.sparse.rows.rule import row_rule
@@ -80,6 +80,7 @@ class _Plan:
 
     def __init__(self, mailbox: Mailbox, request: Request, position: int) -> None:
         self._mailbox, self._request, self._position = mailbox, request, position
+        self._trained = [parameter for _, parameter in request.parameters]
         name, options = request.parameters[position][0], request.options
         options = {**options, **request.group_of_each[position].settings}
         if "gradients" in request.hooks:
@@ -93,7 +94,7 @@ class _Plan:
                     f"{option}={options[option]!r} does not work on the sparse "
                     f"embedding {name!r}; give it an optimizer of its own"
                 )
-        checked_mode()
+        check_mode()
 
     def _published(self, scalars: Scalars) -> tuple[ms.Parameter, ...]:
         return tuple(scalars[of_table(name, self._position)] for name in self.inputs)
@@ -111,9 +112,11 @@ class _Plan:
 class HostPlan(_Plan):
     """Hands the rows to a `HostTable`, which has its own rule. A group can give it a rate."""
 
-    def __init__(self, table: HostTable, pool: Pool, request: Request, position: int) -> None:
-        super().__init__(pool.mailbox, request, position)
-        self._table, self._pool = table, pool
+    def __init__(
+        self, table: HostTable, is_divided: bool, mailbox: Mailbox, request: Request, position: int
+    ) -> None:
+        super().__init__(mailbox, request, position)
+        self._table, self._is_divided = table, is_divided
         name, group = request.parameters[position][0], request.group_of_each[position]
         if asked := _unfollowed(group, table):
             raise ValueError(
@@ -126,8 +129,9 @@ class HostPlan(_Plan):
 
     def build(self, scalars: Scalars) -> TableUpdate:
         waiting = Waiting()
-        receiver = HostReceiver(self._pool, waiting, *self._for_receiver(scalars))
-        sums, is_divided = self._sums(scalars), self._pool.is_divided
+        sums, is_divided = self._sums(scalars), self._is_divided
+        pool = Pool(self._mailbox, self._trained, self._table._rule, is_divided, self._table)
+        receiver = HostReceiver(pool, waiting, *self._for_receiver(scalars))
         update = _HandOver(self._table, waiting, sums, is_divided, *self._published(scalars))
         if self._table.staleness and self._sums(scalars):
             warnings.warn(
@@ -162,7 +166,8 @@ class DevicePlan(_Plan):
         self.variant, self.inputs = variant_of(declaration, settings), self._rule.inputs
 
     def build(self, scalars: Scalars) -> TableUpdate:
-        rule, pool, waiting = self._rule, Pool(self._mailbox, self._rule), Waiting()
+        rule, waiting = self._rule, Waiting()
+        pool = Pool(self._mailbox, self._trained, rule)
         state, inputs = list(map(memory.buffer, first_state(rule))), self._published(scalars)
         arrays = [self._weights, *state, *self._sums(scalars)]
         rows = update_for(rule, arrays, self._request.options["backend"], waiting)

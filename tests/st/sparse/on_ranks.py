@@ -1,6 +1,8 @@
 """What ranks do with tables. In a single process, the same functions give the values to expect."""
 
 import copy
+import itertools
+import os
 import tracemalloc
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from mindspore import nn
 import ms_optim
 from ms_optim import sparse
 from ms_optim.engine.ranks.job import ranks_met
+from ms_optim.support.files import write_atomically
 from tests import support
 from tests.st.engine.ranks.cases import failure_of
 
@@ -40,16 +43,17 @@ def embedding_of(kind, rule="LazyAdam", width=4, rate=0.05):
 class Loss(nn.Cell):
     """Two lookups. The ranks' losses average, or without `mean` add up, to the batch's."""
 
-    def __init__(self, embedding, tied=False, mean=True):
+    def __init__(self, embedding, tied=False, mean=True, second=None):
         super().__init__()
         width = embedding.embedding_size
         self.embedding, self.factor = embedding, (ranks_met().count if mean else 1) / BATCH
         self.head = nn.Dense(width, ROWS, ms.Tensor(first_weights(width)[::-1] / width), "zeros")
+        self.second = embedding_of(second, width=width) if second else embedding
         if tied:
             self.head.weight = embedding.embedding_table
 
     def construct(self, ids, targets):
-        outputs = self.head(self.embedding(ids).sum(1) * self.embedding(ids[:, 0]))
+        outputs = self.head(self.embedding(ids).sum(1) * self.second(ids[:, 0]))
         return ((outputs - targets) ** 2).sum() * (self.factor / ROWS)
 
 
@@ -64,8 +68,8 @@ def batch(step, poisoned_step=None):
     return [ms.Tensor(np.split(each, CUTS[ranks.count])[ranks.own]) for each in (ids, targets)]
 
 
-def built(kind, rule="LazyAdam", width=4, tied=False, mean=True, **options):
-    loss = Loss(embedding_of(kind, rule, width), tied, mean)
+def built(kind, rule="LazyAdam", width=4, tied=False, mean=True, second=None, **options):
+    loss = Loss(embedding_of(kind, rule, width), tied, mean, second)
     tables, others = sparse.split(loss.trainable_params())
     groups = [{"params": tables, "rule": RULES[rule]}, {"params": others}]
     return loss, ms_optim.SGD(groups, learning_rate=0.05, **options)
@@ -99,6 +103,16 @@ def train(kind, mode, poisoned_step=None, mean=True, stock=False, **options):
     return found
 
 
+def train_with_model(kind, mode):
+    ms.set_context(mode=support.MODES[mode])
+    loss, optimizer = built(kind)
+    batches = [[each.asnumpy() for each in batch(number)] for number in range(STEPS)]
+    data = ms.dataset.NumpySlicesDataset(tuple(map(np.stack, zip(*batches))), shuffle=False)
+    ms.Model(loss, optimizer=optimizer).train(1, data)
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    return outcome(loss, optimizer)
+
+
 def train_with_the_mode_set_late(kind):
     was = ms.get_auto_parallel_context("parallel_mode")
     ms.set_auto_parallel_context(parallel_mode="stand_alone")
@@ -117,16 +131,15 @@ def train_by_hand(kind, reduces, mode_is_set=True, jit=False):
         ms.reset_auto_parallel_context()
     loss, optimizer = built(kind, clip_norm=0.5)
     differentiate = ms.grad(loss, None, optimizer.parameters)
-    reducer = nn.Identity()
+    reducer, skipped = nn.Identity(), int(reduces == "dense")
     if ranks.count > 1 and reduces == "op":
         reducer = lambda gradients: [ms.ops.AllReduce()(x) / ranks.count for x in gradients]  # noqa: E731
     elif ranks.count > 1:
-        reducer = nn.DistributedGradReducer(optimizer.parameters, mean=True)
+        reducer = nn.DistributedGradReducer(optimizer.parameters[skipped:], mean=True)
 
     def step(ids, targets):
         gradients = differentiate(ids, targets)
-        reduced = reducer(gradients)
-        return optimizer((gradients[0], *reduced[1:]) if reduces == "dense" else reduced)
+        return optimizer(gradients[:skipped] + tuple(reducer(gradients[skipped:])))
 
     step = ms.jit(step) if jit else step
     for number in range(STEPS):
@@ -176,6 +189,19 @@ def update_directly(load=None, save=None, first=0, last=3, rows=ROWS):
     if save:
         table.save(save)
     return {"rows": table.gather(np.arange(rows)), "steps": np.array(table.step)}
+
+
+def save_for_ever(folder):
+    """After each save, a rank writes its process id and the step beside the folder."""
+    loss, optimizer = built("divided", second="device")
+    step, note = (
+        ms_optim.TrainStep(loss, optimizer),
+        Path(folder).with_suffix(f".{ranks_met().own}"),
+    )
+    for number in itertools.count():
+        step(*batch(number))
+        ms_optim.save_shards(folder, optimizer, loss)
+        write_atomically(note, f"{os.getpid()} {number + 1}".encode())
 
 
 def memory(folder, rows=1 << 19, width=32):
@@ -234,7 +260,13 @@ def misuse(folder):
         )
         step = ms_optim.TrainStep(on_host, ms_optim.SGD(on_host.trainable_params(), 0.1))
         found[name] = failure_of(step, *batch(0))
+    unlike = sparse.Embedding(ROWS, 4, embedding_table=first_weights(4) + own)
+    step = ms_optim.TrainStep(unlike, ms_optim.SGD(unlike.trainable_params(), 0.1))
+    found["other weights"] = failure_of(step, batch(0)[0])
     ms.set_context(mode=ms.GRAPH_MODE)
+    found["no ids in a graph"] = (
+        loss.embedding(ms.Tensor(np.zeros(own, np.int32))).asnumpy().tolist()
+    )
     found["bad id in a graph"] = failure_of(
         lambda: loss.embedding(ms.Tensor([ROWS * own])).asnumpy()
     )

@@ -25,8 +25,8 @@ ON_TWO = [
     ("train", {"kind": "divided", "mode": "pynative", **GUARDED}),
     ("train", {"kind": "divided", "mode": "pynative", "statistics": True}),
     ("train_with_the_mode_set_late", {"kind": "device"}),
-    ("train_by_hand", {"kind": "device", "reduces": "all"}),
-    ("train_by_hand", {"kind": "host", "reduces": "dense"}),
+    ("train_by_hand", {"kind": "device", "reduces": "all", "mode_is_set": False}),
+    ("train_by_hand", {"kind": "host", "reduces": "dense", "mode_is_set": False}),
     ("train_by_hand", {"kind": "divided", "reduces": "op"}),
 ]
 ON_THREE = [
@@ -45,8 +45,12 @@ THE_REST = [
         ("train", {"kind": kind, "mode": "pynative", "rule": rule, "mean": False})
         for kind, rule in itertools.product(KINDS, ("SGD", "RowAdagrad"))
     ),
+    ("train", {"kind": "divided", "mode": "graph", "second": "device", "clip_norm": 0.5}),
+    ("train_with_model", {"kind": "device", "mode": "graph"}),
+    ("train_with_model", {"kind": "divided", "mode": "pynative"}),
+    ("train_by_hand", {"kind": "device", "reduces": "dense", "jit": True}),
     *(("train_with_the_mode_set_late", {"kind": kind}) for kind in KINDS[1:]),
-    ("train_by_hand", {"kind": "host", "reduces": "all", "jit": True}),
+    ("train_by_hand", {"kind": "host", "reduces": "all", "mode_is_set": False, "jit": True}),
 ]
 
 
@@ -175,9 +179,11 @@ def test_misuse_fails_on_all_ranks_and_changes_nothing(two):
         assert "rank-1-of-2.zip is damaged" in found["damaged"]
         for name in ("read", "save a Cell", "save a list"):
             assert "is divided among 2 ranks" in found[name]
+        assert found["no ids in a graph"] in ([], on_ranks.first_weights(4)[:1].tolist())
+        assert "differ in the weights of" in found["other weights"]
         assert found["copy"] == "nothing failed"
         assert "the parallel mode is 'stand_alone'" in found["no mode"]
-        assert "was reduced over the ranks" in found["reduced by hand"]
+        assert "was reduced over ranks" in found["reduced by hand"]
 
 
 @pytest.mark.parametrize(
