@@ -1,14 +1,14 @@
-"""The time of a Muon step on a small transformer's matrices: ours beside `torch.optim.Muon`.
+"""The time of a Muon step: ours beside `torch.optim.Muon`, and its distance from float64.
 
-    python benchmarks/muon.py [--widths 64 128 256] [--layers 4] [--rounds 7] [--float32-only]
+    python benchmarks/muon.py [--widths 768] [--rounds 7] [--bfloat16]
 
 A layer has GPT-2's matrices: one for queries, keys and values, one for the attention's output, and
-an MLP of four times the width. All contenders get the same weights and gradients, and must agree.
-They take turns, and the median round counts.
+an MLP of four times the width. Nine small matrices show what a step costs beside its products. All
+contenders get the same weights and gradients, and must agree. They take turns, and the median
+round counts.
 
 Torch iterates in bfloat16 and ours in float32; "torch, float32" is torch without its one cast.
-Without instructions for bfloat16, torch takes minutes at a width of 768, and `--float32-only`
-leaves it out.
+`--bfloat16` adds torch as it is, which takes minutes on a processor without such instructions.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import argparse
 from collections.abc import Callable
 from unittest import mock
 
+import mindspore as ms
 import numpy as np
 import torch
 
@@ -29,6 +30,7 @@ LAYER = ((3, 1), (1, 1), (4, 1), (1, 4))  # In widths.
 CHECKED_STEPS = 5
 FLOAT32 = "torch, float32"
 Arrays = list[np.ndarray]
+Shapes = list[tuple[int, int]]
 Entrant = tuple[Contender, Callable[[], Arrays]]  # With a way to read its weights.
 
 
@@ -64,8 +66,7 @@ def require_agreement(entrants: dict[str, Entrant], start: Arrays) -> None:
             raise SystemExit(f"{name} moved the weights {error:.1%} away from where torch did")
 
 
-def compare(width: int, layers: int, rounds: int, mode: str, casts: dict[str, Callable]) -> None:
-    shapes = [(rows * width, columns * width) for rows, columns in LAYER] * layers
+def compare(title: str, shapes: Shapes, rounds: int, mode: str, casts: dict[str, Callable]) -> None:
     random = np.random.default_rng(0)
     weights, gradients = (
         [0.02 * random.standard_normal(shape, np.float32) for shape in shapes] for _ in range(2)
@@ -74,31 +75,53 @@ def compare(width: int, layers: int, rounds: int, mode: str, casts: dict[str, Ca
     entrants["ours"] = ours(weights, gradients, mode)
     require_agreement(entrants, weights)
     contenders = {name: contender for name, (contender, _) in entrants.items()}
-    contenders["accumulating"] = ours(weights, gradients, mode, accumulate=10**9)[0]
-    contenders["AdamW"] = ours(weights, gradients, mode, ms_optim.AdamW)[0]
+    contenders["cubic"] = ours(weights, gradients, mode, ns_coefficients="cubic")[0]
+    contenders["NorMuon"] = ours(weights, gradients, mode, ms_optim.NorMuon)[0]
     times = in_turns(contenders, rounds)
     cells = " | ".join(f"{times.milliseconds(name):.1f}" for name in contenders)
-    print(f"| {width} | {mode} | {cells} |", flush=True)
+    ratio = times.ratio(FLOAT32, "ours")
+    print(f"| {title} | {mode} | {cells} | {ratio:.2f} |", flush=True)
+
+
+def greatest_error(shapes: Shapes) -> float:
+    """Of one step on constant and rank-one gradients, and on singular values of 1 / k."""
+    random, errors = np.random.default_rng(0), []
+    for shape in set(shapes):
+        left, right = (np.linalg.qr(random.normal(size=(side, min(shape))))[0] for side in shape)
+        decaying = left / np.arange(1, min(shape) + 1) @ right.T
+        for exact in (np.full(shape, 0.37), np.outer(left[:, 0], right[:, 0]), decaying):
+            gradient, moves = exact.astype(np.float32), []
+            for dtype in (np.float32, np.float64):
+                [weight] = parameters_of([np.zeros(shape, dtype)])
+                ms_optim.Muon([weight], backend="fused")([ms.Tensor(gradient.astype(dtype))])
+                moves.append(weight.asnumpy())
+            errors.append(np.linalg.norm(moves[0] - moves[1]) / np.linalg.norm(moves[1]))
+    return max(errors)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--widths", type=int, nargs="+", default=[64, 128, 256])
-    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--widths", type=int, nargs="+", default=[768])
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--float32-only", action="store_true")
+    parser.add_argument("--bfloat16", action="store_true")
     arguments = parser.parse_args()
-    if min(*arguments.widths, arguments.layers, arguments.rounds) < 1:
+    if min(*arguments.widths, arguments.rounds) < 1:
         parser.error(f"every number must be at least 1, got {vars(arguments)}")
     casts = {FLOAT32: torch.Tensor.clone}
-    if not arguments.float32_only:
+    if arguments.bfloat16:
         casts["torch"] = torch.Tensor.bfloat16
-    print(f"| Width | Mode | {' | '.join(casts)} | Ours, ms | Accumulating | AdamW |")
-    print("|---" * (5 + len(casts)) + "|")
+    workloads = {"Nine of 128 by 256": [(128, 256)] * 9}
     for width in arguments.widths:
+        layer = [(rows * width, columns * width) for rows, columns in LAYER]
+        workloads[f"A layer of width {width}"] = layer
+    print(f"| Matrices | Mode | {' | '.join(casts)} | Ours, ms | Cubic | NorMuon | Times as fast |")
+    print("|---" * (6 + len(casts)) + "|")
+    for title, shapes in workloads.items():
         for mode in MODES:
             with in_mode(mode):
-                compare(width, arguments.layers, arguments.rounds, mode, casts)
+                compare(title, shapes, arguments.rounds, mode, casts)
+    for title, shapes in workloads.items():
+        print(f"{title}: at most {greatest_error(shapes):.1e} from float64", flush=True)
 
 
 if __name__ == "__main__":

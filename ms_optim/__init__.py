@@ -19,7 +19,7 @@ from ms_optim.optimizers.grouping import group_by_depth, group_by_name, group_no
 from ms_optim.optimizers.layerwise import LARS, Lamb
 from ms_optim.optimizers.lbfgs import LBFGS
 from ms_optim.optimizers.modern import ADOPT, AdaBelief, Adan, AdEMAMix
-from ms_optim.optimizers.muon import Muon
+from ms_optim.optimizers.muon import Muon, NorMuon
 from ms_optim.optimizers.prodigy import Prodigy
 from ms_optim.optimizers.rmsprop import RMSProp
 from ms_optim.optimizers.schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
@@ -67,6 +67,7 @@ __all__ = [
     "Monitor",
     "Muon",
     "NAdam",
+    "NorMuon",
     "Optimizer",
     "Prodigy",
     "ProximalAdagrad",

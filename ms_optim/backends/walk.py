@@ -68,7 +68,7 @@ def render(timetable: Timetable, renderer: Renderer[V]) -> None:
         if tick_of(time) is Tick.STEP:
             _render_work(renderer.step, time, timetable.step[time])
         elif tick_of(time) is Tick.OPS:
-            renderer.call(works)
+            renderer.call(time, works)
         else:
             for kernel, part in renderer.parts(tick_of(time)):
                 if kernel in works and tick_of(time) is Tick.TENSOR:
@@ -101,5 +101,5 @@ class Renderer(ABC, Generic[V]):
     def parts(self, tick: Tick) -> Iterable[tuple[int, Part[V]]]:
         """Those that take part in per-tensor work, or in a pass, each after its kernel's number."""
 
-    def call(self, works: Mapping[int, Work]) -> None:
+    def call(self, time: int, works: Mapping[int, Work]) -> None:
         """MindSpore's ops run between two passes. A table's rows have no such work."""

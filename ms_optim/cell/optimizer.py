@@ -100,6 +100,10 @@ class Optimizer(hooks.StockOptimizer):
         cautious: Drop the elements of a step that do not descend the current gradient, and divide
             the rest by the share that was kept (Liang et al., 2024). Decoupled decay and the state
             are not affected. It costs a second pass over the weights.
+        cautious_decay: Decay only the weights that the step does not move away from 0 (Chen et al.,
+            2025). Like the next keyword, it needs decoupled decay.
+        corrected_decay: The learning rate's peak. The decay is multiplied by `lr` over this, for
+            layers that a normalization follows (Defazio, 2025). It takes a group's `lr_scale`.
         lookahead: After every so many updates, move a slow copy of the weights towards them, and
             reset them to it (Zhang et al., 2019).
         lookahead_alpha: The share of the distance that the slow copy moves.

@@ -28,7 +28,7 @@ class Receiver:
         declaration = (
             declaration_of("rule", rule) if (rule := group.rule_class) else group.declaration
         )
-        title = "AdamW" if settings.get("is_vector") else declaration.name  # Muon's other rule.
+        title = declaration.name if settings.get("use_muon", True) else "AdamW"
         module = declaration.rule.update.__module__
         is_users = not module.startswith("ms_optim.") or module == "ms_optim.optimizers.custom"
         return Receiver(title, settings, is_users or title == "LARS")

@@ -173,7 +173,7 @@ SMALL_CODECS: tuple[Codec, ...] = (
 
 def codec_of(state: State, dtype: str, precision: str, outline: Outline = ()) -> Codec:
     name = f"state {state.name}"
-    if state.shape is not None:
+    if callable(state.shape):
         return Plain(Slot(name, Level.MATRIX, precision, shape=state.shape))
     if state.axis is not None:
         shape, folded = Without(state.axis), long_axes(state.axis, outline)

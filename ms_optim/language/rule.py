@@ -42,7 +42,8 @@ class State:
         init: Its first value: a number, or the name of the setting that holds one.
         per: `"element"` for state shaped as the parameter, `"tensor"` for one number, or
             `"step"` for one number that also moves when the parameter has no gradient.
-        shape: For state that only `F.matrix` reads: its shape, given the parameter's.
+        shape: For state that only `F.matrix` reads: a function from the parameter's shape to its
+            own, or the name of the setting that holds one.
         compress: How `state_dtype` may round it. `"nonnegative"` suits second moments, and never
             rounds to 0. `"never"` keeps float32, for averages and copies of weights. `"unsafe"`
             makes the optimizer refuse `state_dtype`.
@@ -65,7 +66,7 @@ class State:
     name: str
     init: float | str = 0.0
     per: Literal["element", "tensor", "step"] = "element"
-    shape: Callable[[Shape], Shape] | None = None
+    shape: Callable[[Shape], Shape] | str | None = None
     compress: Literal["signed", "nonnegative", "never", "unsafe"] = "signed"
     attribute: str | None = None
     prefix: str | None = None
@@ -175,9 +176,9 @@ class Rule:
     observe: Callable[[RuleFunctions, Symbol, Symbol, Scope], None] | None = None
 
     def given(self, settings: Settings) -> Rule:
-        """Without the state that these settings do not need."""
+        """Without the state that these settings do not need, and with the shapes that they give."""
         kept = (
-            state
+            replace(state, shape=settings[state.shape]) if isinstance(state.shape, str) else state
             for state in self.states
             if state.when is None
             or (settings[state.when] if isinstance(state.when, str) else state.when(settings))

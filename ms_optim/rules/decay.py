@@ -25,6 +25,27 @@ def effective_gradient(weight: X, p: X, g: X, s: Scope) -> X:
     return next((each for each in spellings if each.node in computed), g)
 
 
+def require_decoupled(keyword: str, weight: X, p: X, g: X, s: Scope) -> None:
+    """Refuse a rule that has no weight decay, or that adds it to the gradient."""
+    if not isinstance(everything(s).get("weight_decay"), X):
+        raise ValueError(f"{keyword} needs an optimizer that has weight_decay")
+    if effective_gradient(weight, p, g, s) is not g:
+        raise ValueError(
+            f"{keyword} needs decoupled weight decay, as AdamW's, but this optimizer adds its "
+            "decay to the gradient"
+        )
+
+
+def undecayed(value: X, s: Scope) -> X:
+    """`value` with `weight_decay` at 0, except in the norms and comparisons that it rests on."""
+    zeroed = {s.weight_decay.node: as_number(0)}
+    return X(
+        nodes.substitute(
+            as_number(value), zeroed, lambda each: each.op != "dot" and not each.is_truth
+        )
+    )
+
+
 def is_multiple_of(value: Node, p: X) -> bool:
     """Whether `value` is the weight times a number that is the same for the whole tensor."""
     return (

@@ -6,15 +6,25 @@ from dataclasses import replace
 
 from ms_optim.language import Functions, X
 from ms_optim.language.functions import without_effects
-from ms_optim.language.rule import Rule, Scope, Settings, State, for_a_trial
+from ms_optim.language.rule import Rule, Scope, Settings, State, for_a_trial, with_settings
 from ms_optim.language.symbols import as_number
-from ms_optim.rules.decay import effective_gradient, is_multiple_of, without_decoupled_decay
+from ms_optim.rules.decay import (
+    effective_gradient,
+    is_multiple_of,
+    require_decoupled,
+    undecayed,
+    without_decoupled_decay,
+)
 
 
 def modified(rule: Rule, settings: Settings) -> Rule:
     """Innermost first. The last one that keeps an average supplies `averaged()`."""
+    if settings["corrected_decay"] is not None:
+        rule = _corrected_decay(rule)
     if settings["cautious"]:
         rule = _cautious(rule)
+    if settings["cautious_decay"]:
+        rule = _cautious_decay(rule)
     if settings["grad_centralization"]:
         rule = _centralized(rule)
     if settings["maximize"]:
@@ -78,6 +88,40 @@ def _cautious(rule: Rule) -> Rule:
             start = start - (whole_step - step)
         agrees = step * gradient > 0
         return start - 1 / F.maximum(F.mean(agrees), 1e-3) * agrees * step
+
+    return replace(rule, update=update)
+
+
+def _cautious_decay(rule: Rule) -> Rule:
+    """Cautious weight decay (Chen et al., 2025): none where the step moves a weight away from 0."""
+
+    def update(F: Functions, p: X, g: X, s: Scope) -> X:
+        weight = rule.update(F, p, g, s)
+        require_decoupled("cautious_decay", weight, p, g, s)
+        for state in rule.states:
+            new = getattr(s, state.name)
+            if state.is_like_the_parameter and undecayed(new, s).node is not as_number(new):
+                raise ValueError(
+                    f"cautious_decay cannot mask a decay that the state {state.name!r} takes in"
+                )
+        plain = undecayed(weight, s)
+        step = _start_and_step(plain, p)[1]
+        # By signs, since the product of two small numbers can be 0.
+        return F.where((step < 0) & (p > 0) | (step > 0) & (p < 0), plain, weight)
+
+    return replace(rule, update=update)
+
+
+def _corrected_decay(rule: Rule) -> Rule:
+    """Corrected weight decay (Defazio, 2025): it follows the square of the rate."""
+
+    def update(F: Functions, p: X, g: X, s: Scope) -> X:
+        trial = for_a_trial(s)
+        require_decoupled(
+            "corrected_decay", rule.update(without_effects(F), p, g, trial), p, g, trial
+        )
+        decay = s.weight_decay * (s.lr / s.corrected_decay)
+        return rule.update(F, p, g, with_settings(s, weight_decay=decay))
 
     return replace(rule, update=update)
 

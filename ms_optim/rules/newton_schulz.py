@@ -1,94 +1,128 @@
-"""Muon's iteration `x = (a + b A + c A^2) x`, where `A` is `x x^T` on the smaller side."""
+"""Muon's iteration `x = (a + b A + c A^2) x`, where `A` is `x x^T` on the smaller side.
+
+These are MindSpore's ops. The CPU's fused kernel has the same two functions in
+`backends/fused/native/newton_schulz.h`.
+"""
 
 from __future__ import annotations
+
+import math
 
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from ms_optim.rules.stacks import as_matrices, each_scaled, gram, plus_identity, product
+from ms_optim import devices
+from ms_optim.language.nodes import Shape
+from ms_optim.rules.blocks import Split, cut, joined
+from ms_optim.rules.coefficients import Coefficients, Steps, in_runs
+from ms_optim.rules.stacks import each_scaled, for_each_row, gram, plus_identity, product
 
-Coefficients = tuple[float, float, float]
-Steps = tuple[Coefficients, ...]
-
-# Amsel, Persson, Musco and Gower, "The Polar Express" (2025). Later steps repeat the last.
-_POLAR_EXPRESS: Steps = (
-    (8.28721201814563, -23.595886519098837, 17.300387312530933),
-    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
-    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
-    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
-    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
-    (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
-    (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
-    (1.875, -1.25, 0.375),
-)
-_SAFETY = 1.01  # Theirs: the first `x`, and that of each step but the repeated one, shrinks so.
-# Rounding can leave a Gram matrix with a negative eigenvalue, which a step on that matrix alone
-# multiplies by `a ** 2`. This much keeps it harmless; five steps of Muon's own come to 2.4e5.
-_MOST_GROWTH, _LONGEST_RUN = 2.5e5, 5
+_TINY = 1e-30
 
 
-def plan(coefficients: Coefficients | str, count: int) -> tuple[float, Steps, float]:
-    """A factor for `x`, steps, and a factor for the result.
+def shape_factor(rows: int, columns: int, adjustment: str | None) -> float:
+    if adjustment == "match_rms_adamw":
+        return 0.2 * math.sqrt(max(rows, columns))
+    return math.sqrt(max(1, rows / columns))
 
-    The factors make each `c` 1 where they can, which saves an operation.
-    """
-    if isinstance(coefficients, str):
-        *early, last = _POLAR_EXPRESS
-        steps = [(a / _SAFETY, b / _SAFETY**3, c / _SAFETY**5) for a, b, c in early]
-        return 1 / _SAFETY, tuple([*steps, *[last] * count][:count]), 1.0
-    a, b, c = coefficients
-    if c <= 0:
-        return 1.0, (coefficients,) * count, 1.0
-    return c**0.25, ((a, b / c**0.5, 1.0),) * count, c**-0.25
+
+_shape_factor = ms.constexpr(shape_factor)
+
+
+def orthogonalized(
+    stack: Tensor,
+    eps: Tensor,
+    steps: Steps,
+    split: Split,
+    adjustment: str | None,
+    dtype: str | None,
+) -> Tensor:
+    """Normalize each block, iterate on it in `dtype`, and scale it by its shape."""
+    shape = stack.shape[1:]
+    results: tuple[Tensor, ...] = ()
+    for x in cut(stack, shape, split):
+        factor = _shape_factor(x.shape[1], x.shape[2], adjustment)
+        results += (_iterated(x, eps, steps, dtype) * factor,)
+    return joined(results, shape, split).reshape(stack.shape)
+
+
+def with_even_rows(
+    stack: Tensor,
+    eps: Tensor,
+    moments: Tensor,
+    kept: Tensor,
+    added: Tensor,
+    row_eps: Tensor,
+    steps: Steps,
+    split: Split,
+    adjustment: str | None,
+    dtype: str | None,
+) -> tuple[Tensor, Tensor]:
+    """The same, with each row over the root of its second moment, and each block's norm kept."""
+    shape = stack.shape[1:]
+    blocks, old = cut(stack, shape, split), cut(moments, shape, split, True)
+    results: tuple[Tensor, ...] = ()
+    new: tuple[Tensor, ...] = ()
+    for index in range(len(blocks)):
+        x = _iterated(blocks[index], eps, steps, dtype)
+        squares = ops.square(x).mean(2, True)
+        moment = each_scaled(old[index], kept) + each_scaled(squares, added)
+        factors = 1 / (ops.sqrt(moment) + for_each_row(moment, row_eps))
+        after = ops.square(ops.sqrt(squares) * factors).sum(1) + _TINY
+        whole = ops.sqrt(squares.sum(1) / after) * _shape_factor(x.shape[1], x.shape[2], adjustment)
+        results += (each_scaled(x, each_scaled(factors, whole)),)
+        new += (moment,)
+    return (
+        joined(results, shape, split).reshape(stack.shape),
+        joined(new, shape, split, True).reshape(moments.shape),
+    )
 
 
 @ms.constexpr
-def _runs(steps: Steps, is_oblong: bool) -> tuple[Steps, ...]:
-    """The steps between two Gram matrices of `x` itself."""
-    runs: list[Steps] = []
-    growth = 0.0
-    for step in steps:
-        growth *= step[0] ** 2
-        if runs and is_oblong and growth <= _MOST_GROWTH and len(runs[-1]) < _LONGEST_RUN:
-            runs[-1] += (step,)
-        else:
-            runs.append((step,))
-            growth = step[0] ** 2
-    return tuple(runs)
-
-
-def iterated(stack: Tensor, steps: Steps) -> Tensor:
+def _runs(steps: Steps, shape: Shape) -> tuple[Steps, ...]:
     """A step costs two products of `x`'s size and one of `A`'s, or four of `A`'s size if it is
     taken on `A` alone. The second way is cheaper once one side is 1.5 times the other.
+
+    It needs true float32 products. A device may round their factors to TF32 at any time.
     """
-    x = as_matrices(stack)
+    if devices.current().is_host and 2 * max(shape[1:]) > 3 * min(shape[1:]):
+        return in_runs(steps)
+    return tuple((step,) for step in steps)
+
+
+@ms.constexpr
+def _dtype(name: str) -> ms.dtype:
+    return getattr(ms, name)
+
+
+def _iterated(blocks: Tensor, eps: Tensor, steps: Steps, dtype: str | None) -> Tensor:
+    norms = ops.sqrt(ops.square(blocks).sum(2).sum(1))
+    x = each_scaled(blocks, 1 / ops.maximum(norms, for_each_row(norms, eps)))
+    x = x if dtype is None else ops.cast(x, _dtype(dtype))
     axis = 1 if x.shape[1] <= x.shape[2] else 2
-    for run in _runs(steps, 2 * x.shape[3 - axis] > 3 * x.shape[axis]):
-        factor = _factor_of_steps(gram(x, axis), run)
-        x = product(factor, x) if axis == 1 else product(x, factor)
-    return x.reshape(stack.shape)
+    for run in _runs(steps, x.shape):
+        if len(run) > 1:
+            x = _times(_factor_of_steps(gram(x, axis), run), x, axis)
+        else:  # Outside the product, `a x` is not rounded with its factors.
+            x = x * run[0][0] + _times(_higher_terms(gram(x, axis), run[0]), x, axis)
+    return ops.cast(x, blocks.dtype)
 
 
-def of_experts(stack: Tensor, eps: Tensor, norm: float, steps: Steps) -> Tensor:
-    """Of parameters that are stacks themselves. Each matrix is scaled to `norm` first."""
-    count, experts, rows, columns = stack.shape
-    x = stack.reshape((count * experts, rows, columns))
-    norms = ops.sqrt(ops.square(x).reshape((count, experts, -1)).sum(2))
-    factors = norm / ops.maximum(norms, eps.reshape((count, 1)))
-    return iterated(each_scaled(x, factors), steps).reshape(stack.shape)
+def _times(square: Tensor, x: Tensor, axis: int) -> Tensor:
+    return product(square, x) if axis == 1 else product(x, square)
 
 
 def _factor_of_steps(square: Tensor, steps: Steps) -> Tensor:
     """What the steps multiply `x` by, given its Gram matrix. All these matrices commute."""
-    factor = _polynomial(square, steps[0])
+    factor = plus_identity(_higher_terms(square, steps[0]), steps[0][0])
     total = factor
     for step in steps[1:]:
         square = product(product(factor, square), factor)
-        factor = _polynomial(square, step)
+        factor = plus_identity(_higher_terms(square, step), step[0])
         total = product(total, factor)
     return total
 
 
-def _polynomial(square: Tensor, coefficients: Coefficients) -> Tensor:
-    a, b, c = coefficients
-    return plus_identity(product(square, plus_identity(square if c == 1 else square * c, b)), a)
+def _higher_terms(square: Tensor, coefficients: Coefficients) -> Tensor:
+    _, b, c = coefficients
+    return square * b if c == 0 else square * b + product(square, square) * c

@@ -184,6 +184,15 @@ def read_group(
     validate_modifiers(settings, own)
     scale = LR_SCALE.number(f"lr_scale of {where}", given.get("lr_scale", 1))
     is_relative = "lr" not in own
+    if settings["corrected_decay"] is not None:
+        if "corrected_decay" not in own and settings["lr"] != defaults["lr"]:
+            raise ValueError(
+                f"{where} has its own 'lr', so it needs its own 'corrected_decay': that rate's peak"
+            )
+        if scale not in (0, 1):
+            own["corrected_decay"] = settings["corrected_decay"] = (
+                settings["corrected_decay"] * scale
+            )
     if scale != 1:
         own["lr"] = settings["lr"] = _scaled(settings["lr"], scale)
     facts = frozenset(own), True, other, is_relative, title

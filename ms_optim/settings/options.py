@@ -14,6 +14,7 @@ from ms_optim.settings.checks import Scheduled, flag, integer, one_of, optional
 from ms_optim.settings.declaration import Argument
 from ms_optim.settings.loss_scale import DynamicLossScale
 
+_PEAK_RATE = checks.Range(0, includes_low=False, fixed=True)
 _LIMIT = optional(checks.Range(0, math.inf, includes_low=False, includes_high=True))
 
 
@@ -38,6 +39,8 @@ class _Modifiers(TypedDict, total=False):
     maximize: Annotated[bool, flag, False]
     grad_centralization: Annotated[bool, flag, False]
     cautious: Annotated[bool, flag, False]
+    cautious_decay: Annotated[bool, flag, False]
+    corrected_decay: Annotated[float | None, optional(_PEAK_RATE), None]
     lookahead: Annotated[int | None, optional(integer(at_least=1)), None]
     lookahead_alpha: Annotated[Scheduled, checks.POSITIVE_FRACTION, 0.5]
     swa_start: Annotated[int | None, optional(integer(at_least=0)), None]

@@ -39,7 +39,15 @@ from ms_optim.state.entries import StateEntry, role_and_aliases
 from ms_optim.state.scalars import Scalars
 
 _NOT_FOR_TABLES = {"clip_value": None, "state_dtype": "float32", "shard": False, "offload": False}
-_SWITCHES = ("maximize", "grad_centralization", "cautious", "lookahead", "swa_start", "ema")
+_SWITCHES: tuple[str, ...] = (
+    "maximize",
+    "grad_centralization",
+    "cautious",
+    "lookahead",
+    "swa_start",
+    "ema",
+)
+_SWITCHES += ("cautious_decay", "corrected_decay")
 
 
 def _unfollowed(group: Group, table: HostTable) -> str | None:

@@ -1,13 +1,19 @@
-"""Writes matrix_peers.npz: the weights that pytorch-optimizer's matrix methods reach.
+"""Writes matrix_peers.npz: the weights that other libraries' methods reach.
 
-pip install --no-deps pytorch-optimizer==4.1.1
+pip install --no-deps --ignore-requires-python pytorch-optimizer==4.1.1 heavyball==3.2.1 \
+    emerging-optimizers==0.3.0 absl-py
 python -m tests.data.matrix_peers
 """
 
+import sys
+import typing
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
+from ms_optim import schedules
+from ms_optim.rules.coefficients import LISTS
 from tests import support
 
 FIGURES = Path(__file__).with_suffix(".npz")
@@ -31,6 +37,13 @@ _SHAMPOO = {
     "diagonal_eps": 1e-8,
     "matrix_eps": 1e-12,  # Theirs is where the statistics start, so both are made negligible.
 }
+
+# Near square and far from it, wide and tall, and two of one shape.
+MATRICES = ((5, 7), (12, 4), (5, 7), (3, 16), (6, 6))
+TALL = ((7, 5), (12, 4), (40, 35))  # For a wide matrix, their NorMuon keeps columns' moments.
+_MUON = {"lr": 0.02, "momentum": 0.95, "weight_decay": 0.1, "nesterov": True,
+         "scale_mode": "shape_scaling", "fp32_matmul_prec": "highest"}  # fmt: skip
+HALVING = 0.5 ** (1 / 20)  # The rate's factor in each step, where it has a schedule.
 
 # Our class and settings, the shapes, and their settings.
 CASES = {
@@ -88,6 +101,33 @@ CASES = {
         {"lr": 0.01, "betas": (0.8, 0.9, 0.95), "eps1": 1e-3, "eps2": 1e-2, "clip_threshold": 0.5,
          "weight_decay": 0.1},
     ),
+    "muon-quintic": (
+        "Muon", {"learning_rate": 0.02, "ns_coefficients": "quintic"}, MATRICES,
+        {**_MUON, "coefficient_type": "quintic"},
+    ),
+    "muon-deepseek": (
+        "Muon", {"learning_rate": 0.02, "ns_coefficients": "deepseek_v4"}, MATRICES,
+        {**_MUON, "coefficient_type": "deepseekv4", "num_ns_steps": 10},
+    ),
+    "muon-cubic": (
+        "Muon", {"learning_rate": 0.02, "ns_coefficients": "cubic"}, MATRICES,
+        {**_MUON, "coefficient_type": "cubic"},
+    ),
+    "normuon": (
+        "NorMuon", {"learning_rate": 0.02, "row_beta": 0.9, "row_eps": 1e-8}, TALL,
+        {**_MUON, "coefficient_type": "simple", "moment2_method": "normuon", "beta2": 0.9},
+    ),
+    "cautious-decay": (
+        "AdamW", {"learning_rate": 0.02, "weight_decay": 0.5, "cautious_decay": True}, MIXED,
+        {"lr": 0.02, "betas": (0.9, 0.999), "weight_decay": 0.5, "cautious_weight_decay": True},
+    ),
+    "corrected-decay": (
+        "AdamW",
+        {"learning_rate": schedules.Schedule(lambda F, step: 0.02 * HALVING**step),
+         "weight_decay": 0.5, "corrected_decay": 0.02},
+        MIXED,
+        {"lr": 0.02, "weight_decay": 0.5, "foreach": False},
+    ),
 }  # fmt: skip
 
 
@@ -96,10 +136,36 @@ def stored(case):
         return [figures[f"{case}/{index}"] for index in range(len(CASES[case][2]))]
 
 
-def _run(name, shapes, settings):
+def _emerging(name):
+    typing.override = lambda method: method  # Python 3.12's.
+    sys.modules["emerging_optimizers.triton_kernels"] = mock.Mock()
+    from emerging_optimizers import orthogonalized_optimizers as theirs
+
+    # They have no cubic list, so only their iteration checks ours.
+    theirs.muon_utils._COEFFICIENT_SETS["cubic"] = LISTS["cubic"]
+    return theirs.AdaptiveMuon if name == "NorMuon" else theirs.Muon
+
+
+def _adamc(params, **settings):
+    from pytorch_optimizer import AdamC
+
+    optimizer = AdamC([{"params": params, "normalized": True}], **settings)
+    [group] = optimizer.param_groups
+    optimizer.register_step_post_hook(lambda *_: group.update(lr=group["lr"] * HALVING))
+    return optimizer
+
+
+def _run(case, name, shapes, settings):
+    import heavyball
     import pytorch_optimizer
 
-    build = getattr(pytorch_optimizer, "ScalableShampoo" if name == "Shampoo" else name)
+    heavyball.utils.compile_mode = None
+    if "Muon" in name:
+        build = _emerging(name)
+    elif name == "AdamW":
+        build = heavyball.AdamW if case == "cautious-decay" else _adamc
+    else:
+        build = getattr(pytorch_optimizer, "ScalableShampoo" if name == "Shampoo" else name)
     return support.run_torch(lambda params: build(params, **settings), STEPS, shapes)[0]
 
 
@@ -107,6 +173,6 @@ if __name__ == "__main__":
     figures = dict(np.load(FIGURES))  # Only new cases are run.
     for case, (name, _, shapes, theirs) in CASES.items():
         if f"{case}/0" not in figures:
-            weights = _run(name, shapes, theirs)
+            weights = _run(case, name, shapes, theirs)
             figures.update({f"{case}/{index}": each for index, each in enumerate(weights)})
     np.savez(FIGURES, **figures)

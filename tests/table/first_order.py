@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+from tests.table.matrix import stored_peers
 from tests.table.row import Row, on_gpu, stock, torch_peer
 
 BAD_BETAS = [("beta1", 1.0), ("beta1", -0.1), ("beta2", 1.5), ("eps", -1e-8)]
@@ -67,6 +68,7 @@ ROWS = [
                 amsgrad=True,
                 maximize=True,
             ),
+            *stored_peers("AdamW"),
         ],
         BAD_BETAS,
     ),

@@ -3,10 +3,8 @@ from unittest import mock
 
 from tests import support
 from tests.data import matrix_peers
+from tests.data.matrix_peers import MATRICES
 from tests.table.row import Peer, Row, stock
-
-# Near square and far from it, wide and tall, and two of one shape.
-MATRICES = ((5, 7), (12, 4), (5, 7), (3, 16), (6, 6))
 
 
 def torch_muon(settings, in_bfloat16=False):
@@ -51,6 +49,7 @@ ROWS = [
             ),
             torch_muon({"learning_rate": 0.02, "ns_coefficients": (1.5, -0.5, 0), "ns_steps": 3}),
             torch_muon({"learning_rate": 0.005}, in_bfloat16=True),
+            *stored_peers("Muon"),
         ],
         [
             ("momentum", 1.0),
@@ -58,8 +57,22 @@ ROWS = [
             ("ns_steps", 0),
             ("ns_steps", 100),
             ("ns_coefficients", (1.0, 2.0)),
+            ("ns_coefficients", [(1.0, 2.0, 3.0), (1.0, 2.0)]),
+            ("ns_coefficients", [[(1.5, -0.5, 0), 0]]),
+            ("ns_coefficients", "septic"),
             ("adjust_lr_fn", "rms"),
+            ("split_rows", 0),
+            ("split_columns", (2, 1.5)),
+            ("experts", -1),
+            ("interleaved", True),
+            ("ns_dtype", "float8"),
         ],
+    ),
+    Row(
+        "NorMuon",
+        {"learning_rate": 0.03, "weight_decay": 0.01, "momentum": 0.8},
+        stored_peers("NorMuon"),
+        [("row_beta", 1.0), ("row_eps", 0.0), ("ns_steps", 0)],
     ),
     Row(
         "Shampoo",

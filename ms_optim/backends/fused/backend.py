@@ -13,7 +13,7 @@ from ms_optim._mindspore import without_gradients
 from ms_optim.backends import cuda
 from ms_optim.backends.base import Backend
 from ms_optim.backends.calls import Temporaries, emit_calls
-from ms_optim.backends.fused import library, tables
+from ms_optim.backends.fused import iteration, library, tables
 from ms_optim.backends.fused.c_text import native_text, preamble
 from ms_optim.backends.fused.emit import Code, Segment
 from ms_optim.backends.fused.launch import Launch, no_gradient
@@ -38,11 +38,15 @@ def _calls(times: list[int]) -> str:
 
 
 def source_of(code: Code, device: devices.Device) -> str:
-    start = preamble(device, {**code.sizes, "PREFETCH_BYTES": PREFETCH_BYTES, "TEAM": cuda.THREADS})
-    driver = ("cuda_chunks.h", "cuda_launch.h") if device.is_cuda else ("cpu_launch.h",)
+    sizes = {**code.sizes, "PREFETCH_BYTES": PREFETCH_BYTES, "TEAM": cuda.THREADS}
+    driver: tuple[str, ...] = (
+        ("cuda_chunks.h", "cuda_launch.h") if device.is_cuda else ("cpu_launch.h",)
+    )
     if code.names_axes:
         driver += ("axes.h", "cuda_axes.h" if device.is_cuda else "cpu_axes.h")
-    lines = [*start, *map(native_text, ("call.h", *driver)), *code.functions]
+    if code.iterations:
+        sizes, driver = {**sizes, **iteration.SIZES}, driver + iteration.HEADERS
+    lines = [*preamble(device, sizes), *map(native_text, ("call.h", *driver)), *code.functions]
     for number, segment in enumerate(code.segments):
         kernels = [f"{kind}({times[0]}, {_calls(times)})" for kind, times in _stages(segment)]
         lines.append(f"SEGMENT({number}, {' '.join(kernels)})")
@@ -53,7 +57,7 @@ class FusedBackend(Backend):
     """Runs a program as generated kernels."""
 
     name = "fused"
-    only: Launch | None  # The step's one launch, unless MindSpore's ops run between several.
+    only: Launch | None  # The step's one launch, unless it has temporaries or ops.
     body: EagerCell  # All launches and ops, in order.
 
     def __init__(
@@ -63,14 +67,16 @@ class FusedBackend(Backend):
         scalars: Sequence[ms.Parameter],
         layout: Layout | None = None,
     ) -> None:
-        device, code = devices.current(), Code(program)
+        device = devices.current()
+        code = Code(program, iterates=device.is_host)
         text = source_of(code, device)
         built = library.for_gpu(text) if device.is_cuda else library.for_cpu(text)
         super().__init__(program, weights, layout or Layout(program))
         stand_ins = (no_gradient(),) * len(weights)
         self.__dict__.update(text=text, built=built, launches=[], stand_ins=stand_ins)
         self.__dict__["body"] = self._write_body(program, code, scalars)
-        self.__dict__["only"] = None if code.segments[0].calls else self.launches[0]
+        is_all = not (code.segments[0].calls or self.launches[0].has_outputs)
+        self.__dict__["only"] = self.launches[0] if is_all else None
         self.__dict__["is_one_call"] = self.only is not None
 
     def __call__(self, gradients: object) -> None:

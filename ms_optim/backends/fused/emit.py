@@ -8,20 +8,22 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
+from ms_optim.backends.fused import iteration
 from ms_optim.backends.fused.c_text import C_TYPES, block, literal, mask, operation
 from ms_optim.backends.fused.emit_pass import DoubleLoop, Loop
 from ms_optim.backends.walk import Part, Renderer, render
 from ms_optim.compiler.codecs import Weight
-from ms_optim.compiler.passes import Sum, Tick, Work, arrange, tick_of
+from ms_optim.compiler.passes import Call, Sum, Tick, Work, arrange, tick_of
 from ms_optim.compiler.program import Program, Store
-from ms_optim.language.nodes import TRUE, Node, Slot
+from ms_optim.language.nodes import TRUE, Level, Node, Slot
 
 _Key = TypeVar("_Key")
-_STEP_STAGE = "(const Step& c, double* S)"
 _MEMBER_STAGE = "(Member& t, const double* S, double* T)"
+_STAGES = {Tick.STEP: "(const Step& c, double* S)", Tick.OPS: "(const Step& c, int64_t chunks)"}
 
 
 def number_of(key: _Key, numbers: dict[_Key, int]) -> int:
@@ -41,8 +43,12 @@ class Segment:
 class Code(Renderer[str]):
     """Generated text, and the numbering that a driver's tables must follow."""
 
-    def __init__(self, program: Program, slots: Iterable[Slot] = ()) -> None:
-        """`slots` are to have the first numbers."""
+    def __init__(
+        self, program: Program, slots: Iterable[Slot] = (), iterates: bool = False
+    ) -> None:
+        """`slots` are to have the first numbers. Code that `iterates` runs Muon's calls itself."""
+        self.iterates = iterates
+        self.iterations: dict[int, Call] = {}  # By kernel.
         self.scalars = [scalar.slot for scalar in program.scalars]
         self.shapes = {scalar.slot: scalar.shape for scalar in program.scalars}
         self.names_axes = any(kernel.names_axes for kernel in program.kernels)
@@ -64,8 +70,32 @@ class Code(Renderer[str]):
     def parts(self, tick: Tick) -> Iterable[tuple[int, Part[str]]]:
         return enumerate(self.kernels)
 
-    def call(self, works: Mapping[int, Work]) -> None:
-        self.segments[-1].calls.append(works)
+    def call(self, time: int, works: Mapping[int, Work]) -> None:
+        left = {kernel: self._after_own_call(time, kernel, works[kernel]) for kernel in works}
+        if left := {kernel: work for kernel, work in left.items() if work.calls or work.copies}:
+            self.segments[-1].calls.append(left)
+
+    def _after_own_call(self, time: int, kernel: int, work: Work) -> Work:
+        """Make the call that needs no op, if there is one, and return what is left of `work`."""
+        part = self.kernels[kernel]
+        own = next((each for each in work.calls if self.iterates and iteration.can_run(each)), None)
+        if own is not None and kernel not in self.iterations:
+            self.iterations[kernel] = own
+            shaped = (slot for slot in own.inputs if slot.level > Level.TENSOR)
+            part.in_place = dict(zip(own.outputs, shaped))
+            lines = iteration.text_of(own, kernel, partial(part.number, is_written=True))
+            self.segment().stages[time] += block("", lines)
+        return replace(
+            work,
+            calls=[each for each in work.calls if each is not self.iterations.get(kernel)],
+            copies=[each for each in work.copies if each[1] not in part.in_place],
+        )
+
+    def is_passed(self, kernel: int, slot: Slot) -> bool:
+        """Whether a temporary is an input or output of launches. Small ones of our own are kept."""
+        own = self.iterations.get(kernel)
+        is_own = own is not None and slot in (iteration.PLAN, *own.inputs)
+        return slot.temporary and not slot.folded and not (is_own and slot.level is Level.TENSOR)
 
     def segment(self) -> Segment:
         if self.segments[-1].calls:
@@ -90,8 +120,7 @@ class Code(Renderer[str]):
             for segment in self.segments
             for time, body in segment.stages.items()
             for line in block(
-                f"DEVICE void stage{time}"
-                + (_STEP_STAGE if tick_of(time) is Tick.STEP else _MEMBER_STAGE),
+                f"DEVICE void stage{time}{_STAGES.get(tick_of(time), _MEMBER_STAGE)}",
                 body,
             )
         ]
@@ -178,6 +207,7 @@ class _KernelPart(_Scalars):
         super().__init__(code, "T[TOTALS + {}]", code.step)
         self.kernel, self.slots = kernel, {slot: number for number, slot in enumerate(slots)}
         self.sums: dict[Node, int] = {}
+        self.in_place: dict[Slot, Slot] = {}  # A call's results, and the inputs that hold them.
         self.loop: Loop | None = None
         self.dtype = weight.dtype
         self.new_loop = DoubleLoop if weight.precision == "float64" else Loop
@@ -193,14 +223,17 @@ class _KernelPart(_Scalars):
             lines = block(f"on_lines(t, {mask(work.folded)}, LINES(t)", lines, ");")
         self.code.segment().stages[time] += block(f"if (t.kernel() == {self.kernel})", lines)
 
+    def number(self, slot: Slot, is_written: bool) -> int:
+        slot, segment = self.in_place.get(slot, slot), self.code.segment()
+        (segment.written if is_written else segment.read)[self.kernel, slot] = None
+        return number_of(slot, self.slots)
+
     def pointer(self, slot: Slot, is_written: bool) -> str:
         """To the tensor's own run; or to the buffer, if the pass must find its lines there."""
-        segment = self.code.segment()
-        (segment.written if is_written else segment.read)[self.kernel, slot] = None
         run = "blocks" if slot.per_block else "elements" if self.loop else "number"
         if self.loop and self.loop.is_indirect(slot):
             run = "buffer"
-        return f"t.{run}<{C_TYPES[slot.dtype]}>({number_of(slot, self.slots)})"
+        return f"t.{run}<{C_TYPES[slot.dtype]}>({self.number(slot, is_written)})"
 
     def load(self, found: Node) -> str:
         if self.loop:

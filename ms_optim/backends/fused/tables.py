@@ -9,6 +9,7 @@ import mindspore as ms
 import numpy as np
 
 from ms_optim.backends import memory
+from ms_optim.backends.fused import iteration, library
 from ms_optim.backends.fused.emit import Code, Segment
 from ms_optim.backends.layout import Bucket, Layout
 from ms_optim.compiler.program import Member, Program
@@ -17,7 +18,7 @@ from ms_optim.language.nodes import Level, Slot
 
 CHUNK = 16384  # Elements. Fixed, because it decides the order in which sums are added.
 _LEAST_ROWS = 32  # In a chunk that sums columns, since it keeps a sum for each.
-_HEADER_FIELDS, _TENSOR_FIELDS, _TENSOR_SUM_FIELDS = 3, 16, 2
+_HEADER_FIELDS, _TENSOR_FIELDS, _TENSOR_SUM_FIELDS = 4, 16, 2
 _TABLES = 5  # The inputs that precede the scalars; see `Input` in native/call.h.
 
 Keys = list[tuple[int, Slot]]  # Buckets' slots.
@@ -38,9 +39,11 @@ def inputs(
     scalars: Sequence[ms.Parameter],
 ) -> tuple[list[ms.Parameter], Keys, Keys]:
     """What precedes the weights and gradients, and the temporaries that follow: old, then new."""
-    kept = _in_buckets(layout, {**segment.read, **segment.written}, temporary=False)
-    taken = _in_buckets(layout, segment.read, temporary=True)
-    made = _in_buckets(layout, segment.written, temporary=True)
+    used = {**segment.read, **segment.written}
+    passed = [key for key in used if code.is_passed(*key)]
+    kept = _in_buckets(layout, [key for key in used if key not in passed])
+    taken = _in_buckets(layout, [key for key in passed if key not in segment.written])
+    made = _in_buckets(layout, [key for key in passed if key in segment.written])
     first_weight = _TABLES + len(scalars) + len(kept)
     first_temporary = first_weight + 2 * len(program.members)
     count = first_temporary + len(taken + made)
@@ -57,7 +60,9 @@ def inputs(
 
 
 def _buffer(bucket: Bucket, slot: Slot, code: Code) -> ms.Parameter:
-    """The state's buffer, or else a new one for the lines that passes hand on."""
+    """The state's buffer, or else a new one for what the kernel keeps between its stages."""
+    if slot == iteration.PLAN:
+        return memory.buffer(iteration.plan_for(code.iterations[bucket.kernel], bucket.first.shape))
     if slot not in bucket.buffers:
         bucket.buffers[slot] = memory.buffer(memory.zeros(_count(bucket, slot, code), slot.dtype))
     return bucket.buffers[slot]
@@ -81,14 +86,13 @@ def bytes_of_lines(buckets: Iterable[Bucket], code: Code) -> int:
     )
 
 
-def _in_buckets(layout: Layout, used: Iterable[tuple[int, Slot]], temporary: bool) -> Keys:
+def _in_buckets(layout: Layout, used: Sequence[tuple[int, Slot]]) -> Keys:
     """From kernels' slots to those of the buckets that have any values for them."""
     return [
         (bucket.index, slot)
         for bucket in layout.buckets
         for kernel, slot in used
         if kernel == bucket.kernel and bucket.count(slot)
-        if (slot.temporary and not slot.folded) == temporary  # Lines are small enough to keep.
     ]
 
 
@@ -127,13 +131,23 @@ def _numbers(program: Program, code: Code) -> np.ndarray:
     return np.array([*code.numbers, *settings, 0.0], np.float64)
 
 
+def _room(program: Program, code: Code) -> int:
+    """The tiles for Muon's iteration on the largest block, or on a small one in each thread."""
+    forms = {(each.kernel, each.shape) for each in program.members if each.length}
+    calls = code.iterations
+    rooms = [iteration.room_for(calls[kernel], shape) for kernel, shape in forms if kernel in calls]
+    small = (each for each in rooms if each <= iteration.SIZES["SMALL_ROOM"])
+    return max([0, *rooms, *(each * library.thread_count() for each in small)])
+
+
 def _workspace(program: Program, code: Code) -> np.ndarray:
-    sizes = code.sizes
+    sizes, room = code.sizes, _room(program, code)
     return memory.zeros(
         1
         + sizes["STEP_VALUES"]
         + len(program.members) * (sizes["TENSOR_VALUES"] + _TENSOR_SUM_FIELDS * sizes["SUMS"])
-        + sum(_chunk_counts(program, code)) * sizes["SUMS"],
+        + sum(_chunk_counts(program, code)) * sizes["SUMS"]
+        + (room and room + 1) * iteration.TILE_BYTES // 8,  # With one more, to align them.
         "float64",
     )
 
@@ -156,7 +170,8 @@ def _tensors(
     )
     shapes = [[len(member.shape), *member.shape] for member in members]
     shape_starts = list(accumulate(map(len, shapes), initial=starts[-1]))
-    table = [len(members), sum(member.length for member in members), len(code.numbers)]
+    elements = sum(member.length for member in members)
+    table = [len(members), elements, len(code.numbers), _room(program, code)]
     for index, (member, place, first_chunk) in enumerate(
         zip(members, layout.places, accumulate(counts, initial=0))
     ):

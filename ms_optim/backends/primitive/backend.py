@@ -86,7 +86,7 @@ class _Dense(OpsRenderer):
         # Largest first, so that MindSpore's pool fits later temporaries into the same memory.
         super().__init__(step, columns, sorted(elements, key=lambda each: -each[1].size))
 
-    def call(self, works: Mapping[int, Work]) -> None:
+    def call(self, time: int, works: Mapping[int, Work]) -> None:
         emit_calls(self.step.source, self.layout, works, self.temporaries, self.step.program)
 
 

@@ -25,6 +25,7 @@ Gradients = Callable[..., Sequence[Tensor]]
 _INPUTS = 9
 _MODELS = ("DistMult", "ComplEx")
 _HEADERS = (
+    ("multiply_add.h", "ms_optim.backends.fused"),
     ("products.h", "ms_optim.kge.models"),
     ("thread_pool.h", "ms_optim.backends.fused"),
     ("gradients.h", "ms_optim.kge.models"),

@@ -19,6 +19,7 @@ FUNCTIONS = {
     "min": np.minimum,
     "norm": np.linalg.norm,
     "rms": lambda x: np.sqrt(np.mean(x * x)),
+    "row_means": lambda x: x.mean(1, keepdims=True),
     "matrix_power": lambda x, power: (e := np.linalg.eigh(x))[1] * e[0] ** power @ e[1].T,
 }
 # Away from 0 and from the defaults, so that every term counts.
@@ -39,7 +40,8 @@ SETTINGS = {
     "matrix_eps": 1e-12,
 }
 # What the prose around the equations defines.
-DEFINED = {"Muon": {"a": 3.4445, "b": -4.775, "c": 2.0315, "s": 1}}
+MUONS = {"a": 3.4445, "b": -4.775, "c": 2.0315, "s": 1, "ns_steps": 5}
+DEFINED = {"Muon": MUONS, "NorMuon": MUONS}
 # SOAP's equations leave out how its bases are found, and LazyAdam's are Adam's.
 NAMES = [name for name in ms_optim.names() if name not in ("SOAP", "LazyAdam")]
 STEPS = 12

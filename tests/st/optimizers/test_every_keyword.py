@@ -11,9 +11,11 @@ from tests import support
 from tests.table import ROWS
 
 SHAPES = ((5, 7), (9,), (2, 3, 4))
+SPLITTABLE = ((4, 6), (9,), (4, 3, 4))
 STEPS = 12
 # These change how a step runs, which other tests show, and are to leave its result alone.
 NOT_IN_RESULTS = {"use_locking", "use_lazy", "use_offload"}
+NOT_IN_RESULTS |= {"ns_dtype"}  # The CPU refuses it.
 # What a keyword needs beside it to matter, and values that cannot be guessed from the default.
 NEEDS = {
     **{name: {"weight_decay": 0.1} for name in ("decoupled_weight_decay", "no_prox")},
@@ -21,6 +23,10 @@ NEEDS = {
     "exclude_from_weight_decay": {"weight_decay": 0.1, "exclude_from_weight_decay": ["layer0"]},
     "adjust_lr_fn": {"adjust_lr_fn": "match_rms_adamw"},
     "ns_coefficients": {"ns_coefficients": "polar_express"},
+    "ns_steps": {"ns_steps": 2},
+    "split_rows": {"split_rows": (1, 3)},
+    "split_columns": {"split_columns": 2},
+    "interleaved": {"split_columns": 2},
     "convention": {"convention": "torch"},
     "etas": {"etas": (0.3, 1.5)},
     "step_sizes": {"step_sizes": (0.02, 0.03)},
@@ -33,7 +39,7 @@ NEEDS = {
     "ASGD t0": {"t0": 100},
     "safeguard_warmup": {"learning_rate": 0.5},
     "AdaFactor eps": {"eps": (0.1, 0.1)},
-    "Muon eps": {"eps": 100.0},
+    **{f"{name} eps": {"eps": 100.0} for name in ("Muon", "NorMuon")},
 }
 
 
@@ -64,9 +70,10 @@ def keywords():
 
 def weights(cls, settings):
     """Return the weights and any average. The gradients drift one way, as Prodigy needs."""
-    optimizer = cls(support.parameters(SHAPES), **settings)
+    shapes = SPLITTABLE if "Muon" in cls.__name__ else SHAPES
+    optimizer = cls(support.parameters(shapes), **settings)
     for step in range(STEPS):
-        optimizer([support.tensor(each + 1) for each in support.gradient_arrays(step, SHAPES)])
+        optimizer([support.tensor(each + 1) for each in support.gradient_arrays(step, shapes)])
     found = support.values([*optimizer.parameters, *getattr(optimizer, "ax", ())])
     return np.concatenate([each.ravel() for each in found])
 

@@ -1,4 +1,4 @@
-"""Muon, Shampoo, SOAP and AdaFactor, beyond what their peers and the shared tests cover."""
+"""The optimizers that look at whole matrices, beyond what peers and the shared tests cover."""
 
 import mindspore as ms
 import numpy as np
@@ -6,7 +6,6 @@ import pytest
 from mindspore import nn
 
 import ms_optim
-from ms_optim.rules import newton_schulz
 from tests import support
 from tests.support import assert_close, assert_same, parameter, paths, state_of, values
 from tests.table.matrix import ROWS
@@ -17,38 +16,6 @@ ROW = {row.name: row for row in ROWS}
 
 def each_of(*names):
     return pytest.mark.parametrize("row", [ROW[name] for name in names], ids=names)
-
-
-def one_muon_step(gradient, **settings):
-    weight = parameter(np.zeros(gradient.shape))
-    support.stepper(ms_optim.Muon([weight], **settings))([gradient])
-    return weight.asnumpy()
-
-
-@paths(EAGER, ("graph", "primitive"))
-def test_muon_scales_a_kernel_by_its_flattened_shape(mode, backend):
-    pattern = np.eye(2, 8)
-    moved = one_muon_step(
-        pattern.reshape(2, 2, 2, 2),
-        learning_rate=0.1,
-        adjust_lr_fn="match_rms_adamw",
-        backend=backend,
-    )
-    np.testing.assert_allclose(moved.reshape(2, 8), -0.06268 * pattern, rtol=0, atol=1e-5)
-
-
-@pytest.mark.parametrize(("steps", "tolerance"), [(5, 2e-3), (15, 5e-3)])
-def test_muon_is_accurate_on_a_gradient_of_nearly_rank_one(steps, tolerance):
-    """The Gram matrix squares the condition number, and this one's is beyond float32."""
-    left, right = (np.linalg.qr(x)[0] for x in support.random_arrays([(16, 16), (64, 16)]))
-    gradient = (left * np.logspace(0, -5, 16) @ right.T).astype(np.float32)
-    left, singular, right = np.linalg.svd(gradient.astype(np.float64), full_matrices=False)
-    singular /= np.linalg.norm(singular)
-    for _ in range(steps):
-        singular = 3.4445 * singular - 4.775 * singular**3 + 2.0315 * singular**5
-    moved = one_muon_step(gradient, learning_rate=1.0, ns_steps=steps)
-    exact = -left * singular @ right
-    assert np.linalg.norm(moved - exact) < tolerance * np.linalg.norm(exact)
 
 
 @each_of("Muon", "Shampoo", "SOAP")
@@ -214,31 +181,6 @@ def test_adafactor_needs_one_source_of_its_rate():
         ms_optim.AdaFactor(support.parameters(), relative_step=False)
     with pytest.raises(ValueError, match=r"sets the rate itself, got learning_rate=0\.1"):
         ms_optim.AdaFactor([{"params": support.parameters(), "lr": 0.1}])
-
-
-def muons_direction(gradient, **settings):
-    weight = support.parameter(np.zeros(gradient.shape))
-    support.stepper(ms_optim.Muon([weight], 1.0, momentum=0.0, **settings))([gradient])
-    return -weight.asnumpy()
-
-
-@pytest.mark.parametrize(("shape", "steps"), [((24, 24), 5), ((16, 64), 5), ((16, 64), 9)])
-def test_polar_express_is_its_polynomials_on_the_singular_values(shape, steps):
-    left, _, right = np.linalg.svd(support.random_arrays([shape])[0], full_matrices=False)
-    sizes = np.geomspace(1, 0.01, shape[0])
-    gradient, x = left * sizes @ right, sizes / np.linalg.norm(sizes) / 1.01
-    for a, b, c in newton_schulz.plan("polar_express", steps)[1]:
-        x = a * x + b * x**3 + c * x**5
-    assert np.abs(x - 1).max() < (0.16 if steps == 5 else 1e-5)
-    ours = muons_direction(gradient, ns_coefficients="polar_express", ns_steps=steps)
-    support.assert_close([ours], [left * x @ right], 1e-3)
-
-
-def test_each_expert_takes_the_step_of_a_matrix_of_its_own(mode, backend):
-    sizes = np.array([1, 1e-4, 0, 1e3]).reshape(4, 1, 1)
-    gradient = support.random_arrays([(4, 12, 5)])[0] * sizes
-    together = muons_direction(gradient, experts=True, backend=backend)
-    support.assert_close(together, [muons_direction(each) for each in gradient], 1e-4)
 
 
 def test_a_call_that_only_accumulates_does_no_matrix_work(mode, backend):

@@ -18,7 +18,7 @@ KINDS = [
     for kind in (sparse.HostTable, sparse.DeviceTable)
     for backend in support.BACKENDS
 ]
-NOT_BY_ROWS = {"LBFGS", "Muon", "Prodigy", "SOAP", "Shampoo", "AdaFactor", "CAME"}
+NOT_BY_ROWS = {"LBFGS", "Muon", "NorMuon", "Prodigy", "SOAP", "Shampoo", "AdaFactor", "CAME"}
 
 
 @pytest.fixture(params=KINDS, ids=lambda kind: f"{kind[0].__name__}-{kind[1]}")

@@ -13,7 +13,7 @@ from tests import support
 from tests.table import ROWS
 from tests.ut.compiler.machine import Machine
 
-ON_MATRICES = ("Muon", "Shampoo", "SOAP")
+ON_MATRICES = ("Muon", "NorMuon", "Shampoo", "SOAP")
 ELEMENTWISE = [
     r for r in ROWS if r.name in ms_optim.names() and r.name not in ON_MATRICES and not r.make
 ]

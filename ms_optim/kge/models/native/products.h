@@ -34,19 +34,6 @@ static inline float sum_of(Floats x) {
   return sum;
 }
 
-// Kernels are built without contraction, which would halve a product's speed.
-static inline Floats multiply_add(Floats a, Floats b, Floats sum) {
-#if defined(__FMA__)
-  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
-#elif defined(__aarch64__)
-  asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
-  return sum;
-#else
-  return a * b + sum;
-#endif
-}
-
 // For x <= 0: 2^n times Taylor's series of the remainder. NaN stays NaN.
 static inline Floats exp_of_negative(Floats x) {
   constexpr float ROUNDER = 12582912.0f;  // Adding it leaves an integer in the low bits.
