@@ -20,6 +20,7 @@ from ms_optim.optimizers.layerwise import LARS, Lamb
 from ms_optim.optimizers.lbfgs import LBFGS
 from ms_optim.optimizers.modern import ADOPT, AdaBelief, Adan, AdEMAMix
 from ms_optim.optimizers.muon import Muon, NorMuon
+from ms_optim.optimizers.muon_groups import group_for_muon
 from ms_optim.optimizers.prodigy import Prodigy
 from ms_optim.optimizers.rmsprop import RMSProp
 from ms_optim.optimizers.schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
@@ -32,6 +33,7 @@ from ms_optim.replacing.registering import register_with_mindformers
 from ms_optim.settings.loss_scale import DynamicLossScale
 from ms_optim.training.batch_norm import update_bn
 from ms_optim.training.monitor import Monitor
+from ms_optim.training.qk_clip import QKClip
 from ms_optim.training.shards import load_shards, save_shards
 from ms_optim.training.train_step import TrainStep
 
@@ -71,6 +73,7 @@ __all__ = [
     "Optimizer",
     "Prodigy",
     "ProximalAdagrad",
+    "QKClip",
     "RAdam",
     "RMSProp",
     "RankError",
@@ -89,6 +92,7 @@ __all__ = [
     "from_rule",
     "group_by_depth",
     "group_by_name",
+    "group_for_muon",
     "group_no_decay",
     "install",
     "language",

@@ -1,9 +1,9 @@
-"""The types of MindSpore's objects, for which it ships none, and of a sparse embedding."""
+"""The types of MindSpore's objects, for which it ships none, and of our own layers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -49,6 +49,27 @@ class SparseTable(Protocol):
         """Whether another layer holds the weights."""
 
     def get_parameters(self) -> Iterator[Parameter]: ...
+
+
+class ScaledRows(NamedTuple):
+    """Positions along an axis of a parameter, each with the head whose `gamma` scales it."""
+
+    parameter: Parameter
+    axis: int
+    rows: np.ndarray
+    heads: np.ndarray
+    power: float
+
+
+class LogitClip(Protocol):
+    """A `QKClip`, as an optimizer sees it."""
+
+    scaled_rows: Sequence[ScaledRows]
+    threshold: float
+    training: bool
+
+    @property
+    def greatest(self) -> Parameter: ...
 
 
 def table_behind(parameter: object) -> SparseTable | None:

@@ -86,6 +86,7 @@ class Optimizer(hooks.StockOptimizer):
         skip_norm: Drop an update whose global gradient norm is above this.
         zclip: Scale the gradients down where their global norm is far above its moving average
             (Kumar et al., 2025).
+        qk_clip: The network, whose `QKClip` layers say which rows to scale down after an update.
         statistics: Measure each parameter's gradient, weights and update, for `opt.statistics()`.
         master_weights: Update float16 and bfloat16 parameters through a float32 copy.
         master_bits: With 24, a master is its weight and one more byte, in place of four more.

@@ -17,6 +17,7 @@ from ms_optim.language.symbols import Symbol, TraceError, Value, as_number
 from ms_optim.rules.modifiers import modified
 
 MASTER_STATE = State("master", attribute="master_weights")
+QK_FACTOR = "qk factor"  # State that ops write before each step.
 
 
 def trace_rule(
@@ -45,6 +46,14 @@ def trace_rule(
         )
         for state in rule.states
     ]
+    factor: Value = 1.0
+    if variant.clipped_along is not None:
+        state = State(QK_FACTOR, prefix="ms_optim.qk_factor.", axis=variant.clipped_along)
+        own = [
+            *own,
+            StateSpec(state, codec_of(state, "float32", weight.precision, outline), is_saved=False),
+        ]
+        factor = own[-1].codec.decode()
     states: dict[str, Value] = {each.state.name: each.codec.decode() for each in specs}
     average = None
     if rule.average:
@@ -54,7 +63,7 @@ def trace_rule(
     functions = RuleFunctions(variant.rule.update, active.node, variant.spread, outline)
     old_weight, old, s = weight.decode(), dict(states), Scope(settings, states)
     new_weight = F.where(
-        spared, old_weight, traced(rule.update, functions, old_weight, gradient, s)
+        spared, old_weight, traced(rule.update, functions, old_weight, gradient, s) * factor
     )
     for name in (state.name for state in rule.states if state.is_like_the_parameter):
         states[name] = F.where(spared, old[name], states[name])
@@ -71,7 +80,7 @@ def trace_rule(
     recorded = nodes.walk([*(each.value for each in stores), *terms.values()])
     specs += [*own, *([StateSpec(MASTER_STATE, weight.master)] if weight.master else [])]
     uses_matrices = any(found.op == "matrix" for found in recorded)
-    has_axes = named_axes(functions) or any(state.axis is not None for state in rule.states)
+    has_axes = named_axes(functions) or any(each.state.axis is not None for each in specs)
     reads_t = values["t"].node in recorded
     change = as_number(weight.as_stored(new_weight, seed) - old_weight)
     return Kernel(

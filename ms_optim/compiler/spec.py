@@ -90,6 +90,7 @@ class Variant:
     master_bits: int | None = None
     state_dtype: str = "float32"
     accumulate_dtype: str = "float32"
+    clipped_along: tuple[int, ...] | None = None  # With QK-clip: the axes that share a factor.
     is_lazy: bool = False  # It spares the rows that a RowTensor gradient leaves out.
     obeys_counters: bool = False  # Writing a stock counter sets its count of updates.
     spread: Spread = Spread.WHOLE

@@ -17,6 +17,7 @@ from ms_optim.engine import explaining, readout, skips
 from ms_optim.engine.averaging import Averaging
 from ms_optim.engine.history import Attempt, History, Statistics
 from ms_optim.engine.idle import Idle
+from ms_optim.engine.qk_clip import ClippingStep
 from ms_optim.engine.ranks.agreement import Agreement, Checked
 from ms_optim.engine.ranks.exchanges import Exchange
 from ms_optim.engine.ranks.job import Ranks
@@ -73,7 +74,8 @@ class Engine:
     def step(self) -> GuardedStep:
         """The Cell that is one call of the optimizer, from Python or in a graph."""
         dense = ShardedStep(self) if self.runs else DenseStep(self)
-        return GuardedStep(self, StepWithTables(self, dense) if self.tables else dense)
+        inner = StepWithTables(self, dense) if self.tables else dense
+        return GuardedStep(self, ClippingStep(self, inner) if self.request.scalings else inner)
 
     @cached_property
     def averaging(self) -> Averaging:
@@ -124,7 +126,7 @@ class Engine:
     @cached_property
     def is_one_call(self) -> bool:
         """Whether a step from Python is one native call, which no signal handler can interrupt."""
-        return self.backend.is_one_call and not (self.tables or self.runs)
+        return self.backend.is_one_call and not (self.tables or self.runs or self.request.scalings)
 
     def before_a_step(self) -> None:
         """Refuse a step that must not run, and take in what the user has written to the state."""
@@ -134,6 +136,8 @@ class Engine:
         self.copies.before_a_step()
         self.counts.before_a_step()
         self.backend.settled_numbers()
+        if isinstance(self.step.inner, ClippingStep):
+            self.step.inner.before_a_step()
         for listener in tuple(self.surroundings.listeners):
             listener()
         if self._skips is not None:

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING
 
 from ms_optim.compiler.step import SKIPPED_SPIKES
 from ms_optim.engine import readout, skips
+from ms_optim.protocols import names_of
+from ms_optim.settings.groups import Group
 
 if TYPE_CHECKING:
     from ms_optim.engine.engine import Engine
 
+_NAMED = 8
 _COLUMNS = ["group", "rule", "backend", "tensors", "elements", "lr", "weight decay", "state bytes"]
 
 
@@ -19,6 +22,7 @@ def explanation(engine: Engine) -> str:
     """Return how the run stands, a row for each group's dense parameters, and each table."""
     request, now = engine.request, readout.now(engine)
     lines = [_headline(engine), *_groups(engine, now)]
+    lines += [_members(group) for group in request.groups if group.name and group.parameters]
     if engine.runs:
         ranks = engine.ranks
         lines.append(f"Sharded among {ranks.count} ranks; bytes are rank {ranks.own}'s.")
@@ -35,6 +39,12 @@ def explanation(engine: Engine) -> str:
     if request.options["skip_nonfinite"] and (cause := skips.cause(engine)):
         lines.append(f"The last update was skipped, for {cause}.")
     return "\n".join(lines)
+
+
+def _members(group: Group) -> str:
+    names = [names_of(each)[0] for each in group.parameters]
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return f"Group {group.number} ({group.name}) has {', '.join(names[:_NAMED])}{more}."
 
 
 def _headline(engine: Engine) -> str:

@@ -16,7 +16,6 @@ from ms_optim.backends.gradients import WhileCompiling
 
 if TYPE_CHECKING:
     from ms_optim.engine.engine import Engine
-    from ms_optim.engine.tables import StepWithTables
 
 
 class Exchanged(tuple[ms.Tensor | None, ...]):
@@ -29,11 +28,11 @@ class GuardedStep(EagerCell):
     A graph that exists runs no Python, so it is stopped through `Engine.refuse_graphs`.
     """
 
-    inner: DenseStep | StepWithTables
+    inner: EagerCell
     stand_in: GuardedStep  # In a graph that is exported.
     _engine: Engine
 
-    def __init__(self, engine: Engine, inner: DenseStep | StepWithTables) -> None:
+    def __init__(self, engine: Engine, inner: EagerCell) -> None:
         weak = weakref.ref(engine)  # MindSpore may keep a primitive for good.
 
         def before_a_graph(*_: object) -> bool:

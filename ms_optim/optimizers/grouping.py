@@ -86,7 +86,7 @@ def group_no_decay(params: Params, also: str | Sequence[str] = ()) -> Groups:
         for pattern in checks.patterns("also", also)
         for each in matching(pattern, parameters)
     }
-    named |= {id(each) for each in parameters if len(_weights(each).shape) < 2}
+    named |= {id(each) for each in parameters if len(weights_of(each).shape) < 2}
     return _split(groups, parameters, lambda each: id(each) in named, {True: _NO_DECAY})
 
 
@@ -146,14 +146,14 @@ def _parameters_of(name: str, layer: object, parameters: list[ms.Parameter]) -> 
         raise TypeError(
             f"{name} must be a list of Parameters, a Cell or a regular expression, got {layer!r}"
         )
-    own = {id(_weights(each)) for each in held}
-    found = [each for each in parameters if id(_weights(each)) in own]
+    own = {id(weights_of(each)) for each in held}
+    found = [each for each in parameters if id(weights_of(each)) in own]
     if not found and (not own or any(each.requires_grad for each in held)):
         raise ValueError(f"{name}, a {type(layer).__name__}, holds none of the parameters")
     return found
 
 
-def _weights(parameter: ms.Parameter) -> ms.Parameter:
+def weights_of(parameter: ms.Parameter) -> ms.Parameter:
     table = table_behind(parameter)
     return parameter if table is None else table.weights
 
@@ -161,7 +161,7 @@ def _weights(parameter: ms.Parameter) -> ms.Parameter:
 def matching(pattern: str, parameters: list[ms.Parameter], advice: str = "") -> list[ms.Parameter]:
     found = [each for each in parameters if any(re.search(pattern, n) for n in names_of(each))]
     if not found:
-        names = ", ".join(repr(_weights(each).name) for each in parameters[:_SHOWN])
+        names = ", ".join(repr(weights_of(each).name) for each in parameters[:_SHOWN])
         more = f" and {len(parameters) - _SHOWN} more" if len(parameters) > _SHOWN else ""
         raise ValueError(
             f"the pattern {pattern!r} matches no parameter; there are {names}{more}{advice}"

@@ -53,12 +53,12 @@ def steps_of(given: str | Coefficients | Steps, count: int | None) -> Steps:
         return (*steps, *[last] * (count or 0))[: count or USUAL_COUNT]
     listed = LISTS[given] if isinstance(given, str) else given
     if not isinstance(listed[0], tuple):
-        return (listed,) * (count or USUAL_COUNT)  # type: ignore[return-value]
+        return (listed,) * (count or USUAL_COUNT)
     if count not in (None, len(listed)):
         raise ValueError(
             f"ns_coefficients lists {len(listed)} steps, so leave out ns_steps={count}"
         )
-    return listed  # type: ignore[return-value]
+    return listed
 
 
 def _of_smaller(step: Coefficients, factor: float) -> Coefficients:

@@ -9,10 +9,12 @@ from typing import Annotated, TypedDict, get_args, get_type_hints
 
 from ms_optim import devices
 from ms_optim.language.rule import Settings
+from ms_optim.protocols import Cell
 from ms_optim.settings import checks
 from ms_optim.settings.checks import Scheduled, flag, integer, one_of, optional
 from ms_optim.settings.declaration import Argument
 from ms_optim.settings.loss_scale import DynamicLossScale
+from ms_optim.settings.qk_clip import clips_in
 
 _PEAK_RATE = checks.Range(0, includes_low=False, fixed=True)
 _LIMIT = optional(checks.Range(0, math.inf, includes_low=False, includes_high=True))
@@ -63,6 +65,7 @@ class OptionsButLossScale(_Modifiers, total=False):
     skip_spikes: Annotated[bool, flag, False]
     skip_norm: Annotated[Scheduled | None, _LIMIT, None]
     zclip: Annotated[bool, flag, False]
+    qk_clip: Annotated[Cell | None, clips_in, None]
     statistics: Annotated[bool, flag, False]
     master_weights: Annotated[bool, flag, True]
     master_bits: Annotated[int, one_of(24, 32), 32]
@@ -115,6 +118,8 @@ def read_options(given: Settings) -> Settings:
         options["offload"] = True
     if options["offload"] and options["backend"] == "primitive":
         raise ValueError("offload runs the fused kernel on the host, so it needs backend='fused'")
+    if options["offload"] and options["qk_clip"]:
+        raise ValueError("offload=True does not work with qk_clip; keep one")
     for name in ("offload", "compact_checkpoints"):
         if options[name] and options["shard"]:
             raise ValueError(f"{name}=True does not work with shard=True; keep one")

@@ -42,6 +42,7 @@ from ms_optim.settings.groups import (
     refuse_repeats,
 )
 from ms_optim.settings.options import MODIFIERS, OPTIONS, read_options
+from ms_optim.settings.qk_clip import Scaling, scalings
 
 SMALLEST_COMPRESSED = 4096  # Elements. Smaller tensors save little, and are often the touchy ones.
 _PASSED_ON = (
@@ -111,6 +112,12 @@ class Request:
     def slices(self) -> frozenset[int]:
         """The positions of the parameters of which each rank has a part of its own."""
         return frozenset(at for at in self.dense if self.parameters[at][1].layerwise_parallel)
+
+    @functools.cached_property
+    def scalings(self) -> dict[int, Scaling]:
+        """How `qk_clip` scales parameters' rows, by their positions."""
+        dense = {position: self.parameters[position][1] for position in self.dense}
+        return scalings(self.options["qk_clip"], dense)
 
     @functools.cached_property
     def overrides_of_each(self) -> list[Settings]:
@@ -272,10 +279,17 @@ def _variant_for(request: Request, position: int, ranks: int) -> Variant:
         master_bits=options["master_bits"] if has_master else None,
         state_dtype=settings["state_dtype"] if is_large else "float32",
         accumulate_dtype=options["accumulate_dtype"] if is_large else "float32",
+        clipped_along=_other_axes(parameter, request.scalings.get(position)),
         is_lazy=settings[lazy] if isinstance(lazy, str) else lazy,
         obeys_counters=not request.has_own_rule(position),
         spread=_spread_of(request, position, ranks),
     )
+
+
+def _other_axes(parameter: Parameter, scaling: Scaling | None) -> tuple[int, ...] | None:
+    if scaling is None:
+        return None
+    return tuple(each for each in range(len(parameter.shape)) if each != scaling.axis)
 
 
 def spec_of(request: Request, ranks: int, table_inputs: Mapping[int, Sequence[str]]) -> Spec:

@@ -32,6 +32,7 @@ def _obstacle(optimizer: Optimizer, reduces: bool) -> str | None:
         ),
         f"{request.declaration.name} {at_once}": needs_all_gradients(engine.program),
         f"the reduction over ranks {at_once}": reduces or engine.ranks.count > 1,
+        "qk_clip resets its logits in each call of the optimizer": bool(request.scalings),
         f"an optimizer with a sparse embedding {at_once}": bool(engine.tables),
         f"a subclass with a step or hooks of its own {at_once}": (
             bool(request.hooks) or type(optimizer).construct is not Optimizer.construct

@@ -107,16 +107,13 @@ class FusedBackend(Backend):
     ) -> EagerCell:
         source, token = Source(), ""
         temporaries: Temporaries = {}
-        weights, buckets = self.checker.weights, self.layout.buckets
+        weights = self.checker.weights
         shared = tables.shared(program, code)
         for segment in code.segments:
             buffers, taken, made = tables.inputs(
                 segment, program, code, self.layout, shared, scalars
             )
-            forms = [
-                [((buckets[bucket].count(slot),), slot.dtype) for bucket, slot in keys]
-                for keys in (taken, made)
-            ]
+            forms = [tables.forms(keys, program, code, self.layout) for keys in (taken, made)]
             kernels = self._kernels(segment, shared[0].shape[0])
             launch = Launch(kernels, buffers, weights, forms[0], forms[1], self.checker.shapes)
             self.launches.append(launch)

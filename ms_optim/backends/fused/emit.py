@@ -23,7 +23,7 @@ from ms_optim.language.nodes import TRUE, Level, Node, Slot
 
 _Key = TypeVar("_Key")
 _MEMBER_STAGE = "(Member& t, const double* S, double* T)"
-_STAGES = {Tick.STEP: "(const Step& c, double* S)", Tick.OPS: "(const Step& c, int64_t chunks)"}
+_STAGES = {Tick.STEP: "(const Step& c, double* S)", Tick.OPS: "(const Step& c)"}
 
 
 def number_of(key: _Key, numbers: dict[_Key, int]) -> int:

@@ -22,7 +22,7 @@ HEADERS = ("multiply_add.h", "tiles.h", "newton_schulz.h")
 SIZES = {"SMALL_ROOM": 512, "TILES_PER_THREAD": 64}
 PLAN = Slot("plan", Level.TENSOR, "int64", temporary=True)
 _SIDE = 32
-TILE_BYTES = 4 * _SIDE**2
+TILE = _SIDE**2
 
 
 def can_run(call: Call) -> bool:
@@ -43,7 +43,7 @@ def text_of(call: Call, kernel: int, number: Callable[[Slot], int]) -> list[str]
     fields = kernel, "steps", len(call.source.attr.settings[0]), *map(number, (PLAN, *call.inputs))
     return [
         f"const NewtonSchulzStep steps[] = {{{steps}}};",
-        f"orthogonalize(c, chunks, {{{', '.join(map(str, fields))}}});",
+        f"orthogonalize(c, {{{', '.join(map(str, fields))}}});",
     ]
 
 

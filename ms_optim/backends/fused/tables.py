@@ -14,14 +14,15 @@ from ms_optim.backends.fused.emit import Code, Segment
 from ms_optim.backends.layout import Bucket, Layout
 from ms_optim.compiler.program import Member, Program
 from ms_optim.language.axes import around, folded_shape
-from ms_optim.language.nodes import Level, Slot
+from ms_optim.language.nodes import Level, Shape, Slot
 
 CHUNK = 16384  # Elements. Fixed, because it decides the order in which sums are added.
 _LEAST_ROWS = 32  # In a chunk that sums columns, since it keeps a sum for each.
-_HEADER_FIELDS, _TENSOR_FIELDS, _TENSOR_SUM_FIELDS = 4, 16, 2
+_HEADER_FIELDS, _TENSOR_FIELDS, _TENSOR_SUM_FIELDS = 5, 16, 2
 _TABLES = 5  # The inputs that precede the scalars; see `Input` in native/call.h.
 
 Keys = list[tuple[int, Slot]]  # Buckets' slots.
+_ROOM = (-1, Slot("room", Level.MATRIX, temporary=True))  # In which Muon's iteration works.
 
 
 def shared(program: Program, code: Code) -> list[ms.Parameter]:
@@ -44,6 +45,8 @@ def inputs(
     kept = _in_buckets(layout, [key for key in used if key not in passed])
     taken = _in_buckets(layout, [key for key in passed if key not in segment.written])
     made = _in_buckets(layout, [key for key in passed if key in segment.written])
+    if any(slot == iteration.PLAN for _, slot in kept):
+        made.append(_ROOM)
     first_weight = _TABLES + len(scalars) + len(kept)
     first_temporary = first_weight + 2 * len(program.members)
     count = first_temporary + len(taken + made)
@@ -57,6 +60,15 @@ def inputs(
         *(_buffer(layout.buckets[bucket], slot, code) for bucket, slot in kept),
     ]
     return buffers, taken, made
+
+
+def forms(keys: Keys, program: Program, code: Code, layout: Layout) -> list[tuple[Shape, str]]:
+    """Return each temporary's shape and dtype."""
+    room = (_room(program, code) + 1) * iteration.TILE  # With a tile more, to align the others.
+    return [
+        ((room if (bucket, slot) == _ROOM else layout.buckets[bucket].count(slot),), slot.dtype)
+        for bucket, slot in keys
+    ]
 
 
 def _buffer(bucket: Bucket, slot: Slot, code: Code) -> ms.Parameter:
@@ -141,13 +153,12 @@ def _room(program: Program, code: Code) -> int:
 
 
 def _workspace(program: Program, code: Code) -> np.ndarray:
-    sizes, room = code.sizes, _room(program, code)
+    sizes = code.sizes
     return memory.zeros(
         1
         + sizes["STEP_VALUES"]
         + len(program.members) * (sizes["TENSOR_VALUES"] + _TENSOR_SUM_FIELDS * sizes["SUMS"])
-        + sum(_chunk_counts(program, code)) * sizes["SUMS"]
-        + (room and room + 1) * iteration.TILE_BYTES // 8,  # With one more, to align them.
+        + sum(_chunk_counts(program, code)) * sizes["SUMS"],
         "float64",
     )
 
@@ -171,7 +182,7 @@ def _tensors(
     shapes = [[len(member.shape), *member.shape] for member in members]
     shape_starts = list(accumulate(map(len, shapes), initial=starts[-1]))
     elements = sum(member.length for member in members)
-    table = [len(members), elements, len(code.numbers), _room(program, code)]
+    table = [len(members), elements, len(code.numbers), _room(program, code), inputs.get(_ROOM, 0)]
     for index, (member, place, first_chunk) in enumerate(
         zip(members, layout.places, accumulate(counts, initial=0))
     ):

@@ -69,6 +69,7 @@ def test_no_option_is_left_out():
     tested_elsewhere = {"backend", "shard", "offload", "master_bits", "compact_checkpoints"}
     tested_elsewhere.add("accumulate_dtype")  # It would round last-bit differences up.
     tested_elsewhere |= {"cautious_decay", "corrected_decay"}  # They need decoupled decay.
+    tested_elsewhere |= {"qk_clip"}  # It needs a network.
     assert {*TOGETHER, *OTHER_AVERAGE, *tested_elsewhere} == {*OPTIONS, *MODIFIERS}
 
 

@@ -1,8 +1,8 @@
 // What the stages of a dense step are given. The layout of `Header` and `Tensor` mirrors tables.py.
 enum Input { TABLE, CHUNKS, NUMBERS, WORKSPACE, ADDRESSES, FIRST_SCALAR };
 
-// `room` counts the tiles that end the workspace; see newton_schulz.h.
-struct Header { int64_t tensors, elements, settings_at, room; };
+// Muon's iteration has `room` tiles in the input `room_at`; see newton_schulz.h.
+struct Header { int64_t tensors, elements, settings_at, room, room_at; };
 
 struct Tensor {
   int64_t kernel, row, key, weight, gradient, bindings;

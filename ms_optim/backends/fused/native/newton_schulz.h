@@ -195,9 +195,9 @@ template <class Visit> static void for_blocks_of(const Step& c, const Iteration&
 }
 
 // Small blocks go to one thread each, and stay in its cache. All threads share each of the others.
-static void orthogonalize(const Step& c, int64_t chunks, const Iteration& call) {
+static void orthogonalize(const Step& c, const Iteration& call) {
   FlushSubnormals flush;
-  Tile* room = (Tile*)(((uintptr_t)c.partial_sums(chunks) + sizeof(Tile) - 1) / sizeof(Tile) * sizeof(Tile));
+  Tile* room = (Tile*)(((uintptr_t)c.data[c.header().room_at] / sizeof(Tile) + 1) * sizeof(Tile));
   int64_t small = 0, own_room = 1;
   for_blocks_of(c, call, true, [&](const Member&, const Plan& plan, int64_t) {
     small++, own_room = plan.room > own_room ? plan.room : own_room;
@@ -223,4 +223,4 @@ static void orthogonalize(const Step& c, int64_t chunks, const Iteration& call) 
   for_blocks_of(c, call, false, together);
 }
 
-#define ON_OPS(stage) stage(c, chunks);
+#define ON_OPS(stage) stage(c);
