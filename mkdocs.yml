@@ -44,6 +44,7 @@ nav:
       - moving-from-mindspore.md
       - moving-from-torch.md
       - choosing.md
+      - muon.md
   - Train:
       - options.md
       - debugging.md

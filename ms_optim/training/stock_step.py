@@ -56,6 +56,7 @@ def _show_network(optimizer: Optimizer, network: nn.Cell) -> None:
     engine, listed = optimizer._engine, list(network.get_parameters())
     engine.surroundings.places = {id(each): place for place, each in enumerate(listed)}
     known = set(map(id, (*own_parameters(optimizer).values(), *statistics_of(network))))
+    known |= {id(each.greatest) for each in engine.request.options["qk_clip"]}
     engine.surroundings.checked.untrained = [
         each
         for each in listed

@@ -52,6 +52,8 @@ ON_TWO = joined(
     case("step", name="SGD", mode="graph", dtypes=MIXED, largest_message=3000),
     case("step_as_on_a_device"),
     case("grow"),
+    case("step", name="NorMuon", shapes=[[12, 8], [6, 4], [12, 8]], split_rows=3, split_columns=2),
+    case("clip_logits", mode="pynative", shard=True),
 )
 ON_THREE = joined(
     training("Lamb", "pynative", accumulate=2),
@@ -68,6 +70,7 @@ THE_REST = joined(
     POISONED,
     training("ASGD", "graph", shard=False, broadcast=True),
     case("train_by_hand", name="Muon", backend="primitive"),
+    *(case("clip_logits", mode="graph", shard=shard) for shard in (True, False)),
     *(case("step", name=row.name) for row in ROWS if row.name != "SOAP"),
     # A stack of equal shapes rounds otherwise than its parts, which eigenvectors magnify.
     *(case("step", name="SOAP", mode=mode, shapes=cases.SHAPES[:3]) for mode in support.MODES),

@@ -130,3 +130,28 @@ def test_state_that_is_not_taken_is_an_error(name, cls, toolkit_class, tmp_path)
         ms.load_param_into_net(
             cls(support.parameters(), 0.1), support.through_a_file(theirs, tmp_path)
         )
+
+
+@pytest.mark.long
+@pytest.mark.skipif(support.DEVICE != "CPU", reason="it runs no step")
+def test_group_for_muon_sorts_the_toolkits_own_networks():
+    script = Path(__file__).parent / "toolkits/group_real_networks.py"
+    path = os.pathsep.join([str(support.ROOT), os.environ.get("PYTHONPATH", ""), FOLDER])
+    done = subprocess.run(
+        [sys.executable, script], env={**os.environ, "PYTHONPATH": path}, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    found = json.loads(done.stdout.splitlines()[-1])
+    assert {name: each.get("AdamW: output layer") for name, each in found.items()} == {
+        "resnet18": ["classifier.weight"],
+        "mobilenet_v2_035_224": ["classifier.1.weight"],
+        "vit": ["head.weight"],
+        "googlenet": ["aux1.fc2.weight", "aux2.fc2.weight", "classifier.weight"],
+        "gpt2": None,
+        "llama": ["lm_head.weight"],
+        "bert": ["classifier.weight"],
+    }
+    assert found["gpt2"]["AdamW: table, tied to a product"] == ["transformer.wte.embedding_table"]
+    assert len(found["mobilenet_v2_035_224"]["AdamW: depthwise kernel"]) == 17
+    hidden = [len(each["Muon: hidden matrix"]) for each in found.values()]
+    assert hidden == [20, 35, 9, 61, 8, 14, 13]

@@ -121,6 +121,26 @@ def train_by_hand(name, backend):
     return {**result, "weights": result["weights"] + seen}
 
 
+class Attention(Network):
+    def __init__(self):
+        super().__init__()
+        self.clip = ms_optim.QKClip(self.layers[0], self.layers[2], heads=2, threshold=0.5)
+
+    def construct(self, words):
+        x = self.embedding(words).sum(1)
+        logits = (self.layers[0](x) * self.layers[2](x)).reshape(-1, 2, WIDTH // 2).sum(2)
+        return self.layers(x) + self.clip(logits).mean(1, True)
+
+
+def clip_logits(mode, shard):
+    """Each rank sees other logits."""
+    ms.set_context(mode=support.MODES[mode])
+    network = Attention()
+    optimizer = ms_optim.SGD(network.trainable_params(), 0.01, qk_clip=network, shard=shard)
+    ms.Model(ms_optim.TrainStep(network, optimizer, nn.MSELoss())).train(1, batches(None))
+    return outcome(optimizer)
+
+
 def build(name, dtypes=("float32",), shapes=SHAPES, seed=0, shard=True, **options):
     weights = [
         support.parameter(array, f"layer{i}.weight", getattr(ms, dtypes[i % len(dtypes)]))
