@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import NoReturn
 
 import mindspore as ms
 from mindspore import nn
 
+from ms_optim import devices
 from ms_optim.arguments import Params
 from ms_optim.backends import memory
 from ms_optim.backends.fused.emit import Code
@@ -17,11 +18,13 @@ from ms_optim.backends.fused.tables import bytes_of_lines
 from ms_optim.backends.layout import blocks_in, into_buckets
 from ms_optim.cell.copying import blank
 from ms_optim.cell.optimizer import Optimizer
-from ms_optim.compiler.program import Program
+from ms_optim.compiler.program import Program, Runs
 from ms_optim.compiler.step import trace
 from ms_optim.config.registry import arguments_for, class_named
 from ms_optim.engine.building import dense_entries, loads_of, program_of_rank
 from ms_optim.engine.idle import idle_in
+from ms_optim.engine.ranks.messages import message_size, size_of
+from ms_optim.engine.ranks.owners import buckets
 from ms_optim.engine.ranks.partition import partition
 from ms_optim.language.rule import Settings
 from ms_optim.settings import checks
@@ -36,7 +39,8 @@ class Footprint:
 
     Args:
         weights: All of the network's parameters, frozen or not.
-        gradients: One for each parameter that the optimizer has.
+        gradients: One for each parameter that the optimizer has. With `shard=True`, what
+            `TrainStep` holds of them in MindSpore's present mode.
         state: The optimizer's, with master weights, accumulated gradients and averages.
         total: What the device holds of those three, which with `offload` is not the state.
         checkpoint: The weights and all ranks' state, as `ms.save_checkpoint` writes them or, if the
@@ -102,7 +106,9 @@ def estimate(
 
     own = [parameter for _, parameter in request.parameters]
     every = list(params.get_parameters()) if isinstance(params, nn.Cell) else own
-    weights, gradients, code = _bytes(every), _bytes(own), Code(programs[0])
+    weights, code = _bytes(every), Code(programs[0])
+    is_divided = runs and optimizer.construct is Optimizer.construct
+    gradients = _sharded_gradients(request, runs) if is_divided else _bytes(own)
     state = max(_held_state(each, code) for each in programs)
     held = weights + gradients + (0 if offloads or request.options["offload"] else state)
     saved = weights + _saved_state(request, programs[0])
@@ -136,13 +142,27 @@ def _bytes(parameters: Iterable[ms.Parameter]) -> int:
     return sum(each.size * each.itemsize for each in parameters)
 
 
+def _sharded_gradients(request: Request, runs: Sequence[Runs]) -> int:
+    """Return the most that a rank holds under a `ShardedExchange`, whose own are float32."""
+    weights = [parameter for _, parameter in request.parameters]
+    trained = [at for at, each in enumerate(weights) if each.requires_grad][::-1]
+    sums = 4 * sum(weights[at].size for at in trained) if request.options["accumulate"] > 1 else 0
+    if ms.get_context("mode") == ms.GRAPH_MODE:  # A graph hands all over at its end.
+        return _bytes(weights) + sums
+    of_ranks = zip(*(runs[at] for at in trained))
+    shares = 4 * max((size_of([own]) for own in of_ranks), default=0)
+    waiting = buckets(runs, trained, message_size(size_of(runs)), not devices.current().is_host)
+    bucket = max((_bytes(weights[at] for at in each) for each in waiting), default=0)
+    return max(sums, shares) + bucket + _bytes(each for each in weights if not each.requires_grad)
+
+
 def _held_state(program: Program, code: Code) -> int:
-    buckets = into_buckets(program)[0]
+    arranged = into_buckets(program)[0]
     counts = [(math.prod(each.shape), each.slot) for each in program.scalars]
-    for bucket in buckets:
+    for bucket in arranged:
         counts += [(bucket.count(slot), slot) for slot in program.kernels[bucket.kernel].slots]
     held = sum(memory.bytes_of(count, slot.dtype) for count, slot in counts)
-    return held + bytes_of_lines(buckets, code)
+    return held + bytes_of_lines(arranged, code)
 
 
 def _saved_state(request: Request, program: Program) -> int:

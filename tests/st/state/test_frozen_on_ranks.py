@@ -1,11 +1,14 @@
-"""Sharded state with a frozen parameter, and its estimate. One launch serves all."""
+"""Sharded state with a frozen parameter, and estimates for ranks. One launch serves all."""
 
 from pathlib import Path
+from unittest import mock
 
 import mindspore as ms
 import pytest
+from mindspore import nn, ops
 
 import ms_optim
+from ms_optim.engine.ranks.owners import ToOwners
 from tests import support
 from tests.st.engine.ranks.launch import launch
 
@@ -42,11 +45,35 @@ def history(name, mode, shard):
     return support.run(optimizer, 1, first=5), keys, held, needs
 
 
+def gradient_bytes(accumulate):
+    """Return the most that `TrainStep` held of the gradients, and the estimate."""
+    network = nn.SequentialCell([nn.Dense(512, 512, "zeros", has_bias=False) for _ in range(40)])
+    options = {"shard": True, "accumulate": accumulate}
+    optimizer, most, take = ms_optim.SGD(network.trainable_params(), **options), [0], ToOwners.take
+
+    def watched(self, position, gradient):
+        waiting = [*self._waiting.values(), gradient]
+        take(self, position, gradient)
+        sums = optimizer._engine.surroundings.exchange._sums.values()
+        most.append(sum(each.nbytes for each in (*waiting, *self.shares.values(), *sums)))
+
+    step = ms_optim.TrainStep(network, optimizer, nn.MSELoss())
+    with mock.patch.object(ToOwners, "take", watched):
+        for _ in range(accumulate):
+            step(ops.ones((1, 512)), ops.ones((1, 512)))
+    return max(most), ms_optim.estimate(network, "SGD", ranks=2, **options).gradients
+
+
 @pytest.mark.full
 def test_two_ranks_end_as_one_does_and_hold_what_was_estimated(tmp_path, monkeypatch):
     function = "tests.st.state.test_frozen_on_ranks:history"
     cases = {name: (function, {"name": name, "mode": CASES[name], "shard": True}) for name in CASES}
+    function = function.replace("history", "gradient_bytes")
+    cases.update({f"gradients{n}": (function, {"accumulate": n}) for n in (1, 2)})
     job, alone = launch(2, cases, tmp_path), tmp_path / "alone"
+    for number in (1, 2):
+        held, estimated = map(max, zip(*job.results(f"gradients{number}")))
+        assert estimated == pytest.approx(held, 0.05)
     alone.mkdir()
     monkeypatch.chdir(alone)
     for name in CASES:
