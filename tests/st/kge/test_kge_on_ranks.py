@@ -1,8 +1,5 @@
 """`kge train` on two and three ranks under `msrun`, against a single process."""
 
-import concurrent.futures
-import contextlib
-import os
 import re
 import shutil
 import time
@@ -14,7 +11,8 @@ import pytest
 
 import ms_optim.kge
 from tests.kge_support import kge, write_learnable_graph
-from tests.st.engine.ranks.launch import launch, msrun
+from tests.st.engine.ranks.launch import launch, on_loopback, started, status_of
+from tests.st.engine.ranks.mishaps import ip, killed, on_both, two_hosts
 from tests.support import DEVICE
 
 pytestmark = pytest.mark.skipif(DEVICE != "CPU", reason="the ranks train on CPUs")
@@ -153,41 +151,70 @@ def test_the_other_commands_refuse_msrun(monkeypatch):
         ms_optim.kge.train()
 
 
-def kill_a_rank(folder, rank, delay, job):
-    """Once there is a new checkpoint. The rank is one of this process's descendants."""
-    log = folder / "worker_0.log"
-    while not (log.exists() and "Checkpoint of step" in log.read_text(errors="replace")):
-        assert not job.done(), log.read_text(errors="replace")
-        time.sleep(0.05)
-    time.sleep(delay)
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if process.environ().get("MS_NODE_ID") == str(rank) and process.cwd() == str(folder):
-                process.kill()
+ENDLESS = "--model ComplEx --checkpoint_interval 1"
 
 
-@pytest.mark.parametrize(
-    "kills", [pytest.param(1, marks=pytest.mark.full), pytest.param(6, marks=pytest.mark.slow)]
-)
-def test_a_kill_loses_only_the_steps_since_the_last_checkpoint(kills, here):
-    """Most of this run's time goes to checkpoints, so most kills cut one off."""
+def launched(words):
+    data = f"--data_path {Path('data').absolute()}"
+    return f"python -m ms_optim kge {TRAIN} {ENDLESS} {data} {words}".split()
+
+
+def last_checkpoint(logs):
+    """Its step, by the log of rank 0, once there is one."""
+    log, deadline = logs / "worker_0.log", time.time() + 300
+    while True:
+        text = log.read_text(errors="replace") if log.exists() else ""
+        if steps := re.findall(r"Checkpoint of step (\d+) ", text):
+            return int(steps[-1])
+        assert time.time() < deadline, text
+        time.sleep(0.2)
+
+
+def assert_resumes(folder, saved):
+    last = f"{ENDLESS} --max_step {saved + 2}"
+    output = alone(f"{last} --resume {folder}")
+    assert int(re.search(r"Resuming at step (\d+)", output)[1]) in (saved, saved + 1)
+    alone(f"{last} --checkpoint_interval 9999 --save_emb unbroken")
+    assert_same_tables(folder, "unbroken", 1e-4)
+
+
+@pytest.mark.full
+def test_a_kill_at_any_moment_loses_only_the_steps_since_the_last_checkpoint(here, tmp_path):
     write_learnable_graph(Path("data/toy"))
-    generator = np.random.default_rng(int(os.environ.get("MS_OPTIM_TEST_SEED", 0)))
-    words = f"--model ComplEx --data_path {Path.cwd()}/data --checkpoint_interval 1"
-    launched = f"python -m ms_optim kge {TRAIN} {words} --max_step 9999 --save_emb ../run"
-    reached = 0
-    for number in range(kills):
-        folder, ranks = Path(f"logs{number}").absolute(), 2 + number % 2
-        folder.mkdir()
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            command = [*launched.split(), *["--resume"] * bool(number)]
-            job = pool.submit(msrun, ranks, command, folder, 120)
-            kill_a_rank(folder, generator.integers(ranks), generator.uniform(0, 1.5), job)
-            assert job.result() != 0
-        log = (folder / "worker_0.log").read_text(errors="replace")
-        assert all(int(step) >= reached for step in re.findall(r"Resuming at step (\d+)", log))
-        reached = int(re.findall(r"Checkpoint of step (\d+)", log)[-1])
-    output = alone(f"{words} --max_step {reached + 3} --resume run")
-    assert int(re.search(r"Resuming at step (\d+)", output)[1]) in (reached, reached + 1)
-    alone(f"{words} --max_step {reached + 3} --save_emb unbroken")
-    assert_same_tables("run", "unbroken", 1e-4)
+    with started(on_loopback(3), launched("--max_step 9999 --save_emb run"), tmp_path) as job:
+        last_checkpoint(tmp_path)
+        children = psutil.Process(job.pid).children()
+        workers = [each for each in children if each.environ().get("MS_ROLE") == "MS_WORKER"]
+        workers = [each for each in workers if "tail" not in each.name()]
+        saves = killed(workers, tmp_path / "run", lambda: last_checkpoint(tmp_path), moments=15)
+        assert status_of(job, tmp_path, 120) != 0
+    for folder, saved in saves:
+        assert_resumes(folder, saved)
+
+
+@pytest.fixture
+def hosts():
+    yield from two_hosts()
+
+
+@pytest.mark.slow
+def test_a_cut_link_ends_the_job_on_both_hosts_and_they_resume(hosts, here, tmp_path):
+    """Each host works in a folder of its own, and only the first has the run."""
+    write_learnable_graph(Path("data/toy"))
+    with on_both(hosts, launched("--max_step 9999"), tmp_path / "cut", 18731) as jobs:
+        last_checkpoint(first := jobs[0][1])
+        ip("-n", hosts[1], "link", "set", "wire", "down")
+        start = time.time()
+        for rank, (job, logs) in enumerate(jobs):
+            assert status_of(job, logs, 180) != 0
+            print(f"host {rank} had ended after {time.time() - start:.0f} s")
+            text = (logs / f"worker_{rank}.log").read_text()
+            assert f"rank {rank} has waited" in text or f"rank {rank} lost the other" in text
+    ip("-n", hosts[1], "link", "set", "wire", "up")
+    steps = f"--max_step {last_checkpoint(first) + 3}"
+    again = launched(f"{steps} --resume --save_path {first / 'ckpts'}")
+    with on_both(hosts, again, tmp_path / "resumed", 18732) as jobs:
+        assert [status_of(job, logs, 300) for job, logs in jobs] == [0, 0]
+    assert not list(tmp_path.glob("*/host1/ckpts"))
+    alone(f"{ENDLESS} {steps} --save_emb unbroken")
+    assert_same_tables(first / "ckpts/ComplEx_toy_0", "unbroken", 1e-4)

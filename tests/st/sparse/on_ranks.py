@@ -79,6 +79,7 @@ def outcome(loss, optimizer):
     embedding = loss.embedding.set_train(False)
     found = {"rows": embedding(ms.Tensor(np.arange(ROWS))).asnumpy()}
     found |= {"bias": loss.head.bias.asnumpy(), "steps": optimizer.global_step.asnumpy()}
+    found["second rows"] = loss.second(ms.Tensor(np.arange(ROWS))).asnumpy()
     if isinstance(embedding, sparse.HostEmbedding):
         found["table steps"] = np.array(embedding.table.step)
     if "grad_norm" in optimizer._engine.scalars:

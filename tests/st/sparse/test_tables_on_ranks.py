@@ -1,15 +1,19 @@
 """Tables on two and three ranks under `msrun`, against a single process."""
 
 import itertools
+import json
 
 import mindspore as ms
 import numpy as np
+import psutil
 import pytest
 
 import ms_optim
 from ms_optim import sparse
 from tests import support
-from tests.st.engine.ranks.launch import launch
+from tests.st.engine.ranks import rank
+from tests.st.engine.ranks.launch import launch, on_loopback, started, status_of
+from tests.st.engine.ranks.mishaps import killed, progress
 from tests.st.sparse import on_ranks
 
 pytestmark = pytest.mark.skipif(support.DEVICE != "CPU", reason="needs a GPU for each rank")
@@ -164,6 +168,27 @@ def test_a_rank_holds_its_share_of_a_divided_table(job, request):
     for each in found:
         assert each["held"] == pytest.approx(1 / job.ranks, abs=0.08)
         assert each["saving and loading"] < 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the save .* was cut off")
+def test_a_kill_at_any_moment_loses_only_the_steps_since_the_last_save(tmp_path):
+    folder = tmp_path / "run"
+    cases = {"endless": (f"{on_ranks.__name__}:save_for_ever", {"folder": str(folder)})}
+    (tmp_path / "cases.json").write_text(json.dumps(cases))
+    with started(on_loopback(3), [rank.__file__, str(tmp_path)], tmp_path) as job:
+        workers = [psutil.Process(pid) for pid, _ in progress(folder, 3)]
+        saves = killed(workers, folder, lambda: max(step for _, step in progress(folder, 3)))
+        assert status_of(job, tmp_path, 120) != 0
+    unbroken, resumed = (on_ranks.built("divided", second="device") for _ in range(2))
+    step = ms_optim.TrainStep(*unbroken)
+    for copy, saved in saves:
+        ms_optim.load_shards(copy, resumed[1], resumed[0])
+        found = on_ranks.outcome(*resumed)
+        assert found["steps"].item() in (saved, saved + 1)
+        for number in range(unbroken[1].global_step.asnumpy().item(), found["steps"].item()):
+            step(*on_ranks.batch(number))
+        assert_as_expected(found, on_ranks.outcome(*unbroken))
 
 
 def test_misuse_fails_on_all_ranks_and_changes_nothing(two):
