@@ -20,10 +20,12 @@ pytestmark = pytest.mark.skipif(support.DEVICE != "CPU", reason="needs a GPU for
 
 KINDS = ("device", "host", "divided")
 GUARDED = {"clip_norm": 0.5, "accumulate": 2, "poisoned_step": 2}
+# It takes messages of every size. Among so many elements, Adam would magnify some one's rounding.
+WIDE = {"width": 40_000, "rule": "RowAdagrad"}
 # Each of these ends as it does in a single process.
 ON_TWO = [
     ("train", {"kind": "device", "mode": "pynative", **GUARDED}),
-    ("train", {"kind": "device", "mode": "graph", "width": 4000, **GUARDED}),
+    ("train", {"kind": "device", "mode": "graph", **WIDE, **GUARDED}),
     ("train", {"kind": "device", "mode": "pynative", "tied": True, "mean": False, "stock": True}),
     ("train", {"kind": "host", "mode": "pynative", "rule": "RowAdagrad"}),
     ("train", {"kind": "divided", "mode": "pynative", **GUARDED}),
@@ -43,7 +45,7 @@ THE_REST = [
         ("train", {"kind": kind, "mode": "graph", **options})
         for kind, options in zip(KINDS, ({"tied": True}, {"backend": "primitive"}, GUARDED))
     ),
-    ("train", {"kind": "divided", "mode": "graph", "statistics": True, "width": 40_000}),
+    ("train", {"kind": "divided", "mode": "graph", "statistics": True, **WIDE}),
     ("train", {"kind": "device", "mode": "graph", "backend": "primitive", "stock": True}),
     *(
         ("train", {"kind": kind, "mode": "pynative", "rule": rule, "mean": False})
