@@ -1,6 +1,13 @@
 // Values with one number for each line of a tensor, such as a row; see language/axes.py.
 // A set of axes is a mask of bits.
 
+// For a GPU, each pass has three copies of its loop, and copies of these would take seconds to compile.
+#ifdef __CUDACC_RTC__
+#define LARGE __device__ __noinline__
+#else
+#define LARGE inline
+#endif
+
 // A tensor as (outer, length, inner), where `length` is along `axes`, and the axes `gone` count as 1.
 struct Fold {
   int64_t outer = 1, length = 1, inner = 1;
@@ -8,9 +15,10 @@ struct Fold {
   // otherwise of the lines from `first` on; `left` more runs have the same lines.
   mutable int64_t begin = 0, end = -1, first = 0, left = 0;
 
-  DEVICE Fold(const Member& t, uint32_t axes, uint32_t gone) {
-    for (int axis = 0; axis < t.axes(); axis++) {
-      int64_t side = gone >> axis & 1 ? 1 : t.side(axis);
+  DEVICE Fold(const Member& t, uint32_t axes, uint32_t gone) { *this = Fold(t.shape(), axes, gone); }
+  LARGE Fold(const int64_t* shape, uint32_t axes, uint32_t gone) {
+    for (int axis = 0; axis < shape[0]; axis++) {
+      int64_t side = gone >> axis & 1 ? 1 : shape[1 + axis];
       if (axes >> axis & 1) length *= side;
       else if (axes >> axis) outer *= side;
       else inner *= side;
@@ -64,6 +72,9 @@ template <class T> struct Spread {
     if (n > 0 && fold.holds(i, n)) {
       return fold.inner == 1 ? spread(one(i)) : ::load(lines + fold.line(i), n);
     }
+    return Spread(*this).one_by_one(i, n);
+  }
+  LARGE V one_by_one(int64_t i, int n) const {
     Lanes lanes = {};
     for (int l = 0; l < n; l++) lanes.at[l] = one(i + l);
     return bits_as<V>(lanes);
@@ -83,7 +94,7 @@ template <class T> struct PartialSums {
         chunk_length(t.c.chunk(t.t.first_chunk).end) {}
 
   // Adds up `n` lines' sums, in the order of the chunks.
-  DEVICE void add_up(int64_t line, int n, double* totals) const {
+  LARGE void add_up(int64_t line, int n, double* totals) const {
     const int64_t inner = fold.inner, span = fold.span();
     for (int done = 0; done < n;) {
       int64_t position = (line + done) / inner;

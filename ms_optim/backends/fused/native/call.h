@@ -74,8 +74,8 @@ struct Member {
 
   DEVICE int64_t kernel() const { return t.kernel; }
   DEVICE int64_t size() const { return t.size; }
-  DEVICE int64_t axes() const { return ((const int64_t*)c.data[TABLE])[t.shape]; }
-  DEVICE int64_t side(int axis) const { return ((const int64_t*)c.data[TABLE])[t.shape + 1 + axis]; }
+  // The number of axes, and then their sides.
+  DEVICE const int64_t* shape() const { return (const int64_t*)c.data[TABLE] + t.shape; }
   DEVICE int64_t key() const { return t.key; }
   DEVICE int64_t index() const { return &t - &c.tensor(0); }
   DEVICE int64_t start() const { return t.start; }

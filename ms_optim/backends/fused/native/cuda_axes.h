@@ -21,7 +21,7 @@ template <class T> struct AxisSum : ChunkSums<T> {
   }
   DEVICE void finish() {}
 
-  DEVICE void by_warps(const T* terms, int64_t base, int count) {
+  LARGE void by_warps(const T* terms, int64_t base, int count) {
     const int64_t length = fold.length;
     for (int64_t row = base / length + threadIdx.x / WARP; row * length < base + count; row += THREADS / WARP) {
       const int64_t from = row * length - base, to = from + length < count ? from + length : count;
@@ -32,7 +32,7 @@ template <class T> struct AxisSum : ChunkSums<T> {
     }
   }
   // A line's first element in the turn collects the others.
-  DEVICE void by_threads(const T* terms, int64_t base, int count) {
+  LARGE void by_threads(const T* terms, int64_t base, int count) {
     const int64_t inner = fold.inner, span = fold.span();
     for (int first = threadIdx.x; first < count; first += THREADS) {
       const int64_t position = (base + first) / span, within = base + first - position * span;
