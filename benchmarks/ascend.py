@@ -52,6 +52,7 @@ OPTIONS = {
     "maximize": {"maximize": True},
     "grad_centralization": {"grad_centralization": True},
     "cautious": {"cautious": True},
+    "cautious and corrected decay": {"cautious_decay": True, "corrected_decay": RATE},
     "lookahead": {"lookahead": 2},
     "swa_start": {"swa_start": 1},
     "ema": {"ema": 0.9, "ema_warmup": True},

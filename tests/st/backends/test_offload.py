@@ -11,6 +11,7 @@ SHAPES = [(70, 65), (9,), (0,), (), (300, 70)]
 CASES = {
     "AdamW": dict(state_dtype="int8", master_bits=24, ema=0.9),
     "NAdam": dict(accumulate=2),
+    "SGD": dict(grad_centralization=True),
     "Lamb": dict(clip_norm=1.0, loss_scale=ms_optim.DynamicLossScale(4, growth_interval=2)),
 }
 

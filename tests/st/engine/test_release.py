@@ -16,6 +16,7 @@ CASES = {
     "AdamW": dict(ema=0.9, clip_value=0.1, loss_scale=8, weight_decay=0.1),
     "NAdam": dict(accumulate=2),
     "Lamb": dict(weight_decay=0.1, lookahead=2),
+    "CAME": dict(weight_decay=0.1),
 }
 
 

@@ -1,12 +1,16 @@
 """Muon's iteration, its lists of coefficients, and split matrices."""
 
 import contextlib
+import platform
+import shutil
+from dataclasses import replace
 
 import mindspore as ms
 import numpy as np
 import pytest
 
 import ms_optim
+from ms_optim.backends.fused import compilers
 from ms_optim.rules.coefficients import MUONS, steps_of
 from tests import support
 from tests.support import assert_close, parameter, paths
@@ -174,8 +178,28 @@ def test_the_cpus_step_is_one_launch_and_does_not_depend_on_the_threads(monkeypa
         return support.run(optimizer, 2)
 
     support.assert_same(run(3), run(1))
-    monkeypatch.undo()
-    ms_optim.SGD(support.parameters(), backend="fused")
+
+
+@pytest.mark.some(1)
+@pytest.mark.skipif((support.DEVICE, platform.machine()) != ("CPU", "x86_64"), reason="about x86")
+@pytest.mark.parametrize(
+    ("command", "flags"), [("g++", "-march=x86-64"), ("g++", "-mno-avx512f"), ("clang++", "")]
+)
+def test_other_vectors_and_compilers_have_the_same_products_and_sums(command, flags, monkeypatch):
+    def run():
+        groups = [{"params": support.parameters([(70, 100), (130, 33)])}]
+        groups.append({"params": [parameter(np.ones((50, 37)), "own")], "rule": ms_optim.CAME})
+        return support.run(ms_optim.NorMuon(groups, 0.02, backend="fused"), 3)
+
+    if not shutil.which(command):
+        pytest.skip(f"needs {command}")
+    expected = run()
+    monkeypatch.setenv("CXX", command)
+    native = compilers.cpu_compiler()
+    monkeypatch.setattr(
+        compilers, "cpu_compiler", lambda: replace(native, flags=(*native.flags, *flags.split()))
+    )
+    assert_close(run(), expected)
 
 
 @contextlib.contextmanager
