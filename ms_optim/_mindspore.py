@@ -8,6 +8,7 @@ import ctypes
 import importlib
 import re
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter, methodcaller
 from pathlib import Path
 from typing import Any
@@ -133,6 +134,21 @@ def configured_op_threads() -> int | None:
         return None
     compute(ctypes.byref(actors), ctypes.byref(actors_and_ops))
     return max(1, actors_and_ops.value - actors.value)
+
+
+def before_collectives_end(action: Callable[[], None]) -> None:
+    """Have `release()` and `destroy_process_group()` call `action`. They leave no other sign."""
+
+    def act_then(finalize: Callable[[], None]) -> None:
+        action()
+        finalize()
+
+    for module, name in (
+        ("mindspore.communication.management", "finalize_hccl"),
+        ("mindspore.mint.distributed.distributed", "_finalize_collective"),
+    ):
+        if (finalize := private(module, name, None)) is not None:
+            setattr(importlib.import_module(module), name, partial(act_then, finalize))
 
 
 def own_parameters(cell: ms.nn.Cell) -> dict[str, ms.Parameter]:

@@ -134,7 +134,8 @@ class Exchanger:
                 return gradient
             with without_gradients():
                 exchange.take(position, gradient)
-                return ops.zeros((), gradient.dtype)  # For MindSpore to keep in its place.
+                # For MindSpore to keep in its place. Version 2.7 makes no bfloat16 zeros on CPU.
+                return ops.cast(ops.zeros((), ms.float32), gradient.dtype)
 
         return hook
 

@@ -77,13 +77,15 @@ print("state:", optimizer.moments1[0].shape, flush=True)
 """
 
 
-def test_a_script_with_sliced_weights_runs_as_rank_0_of_eight(tmp_path):
-    (tmp_path / "train.py").write_text(SLICED)
+def as_rank_0_of_eight(script, folder, *runner):
+    (folder / "train.py").write_text(script)
     ranks = {"MS_SIMULATION_LEVEL": "1", "RANK_SIZE": "8", "RANK_ID": "0"}
-    command = [sys.executable, "-m", "ms_optim", "run", "train.py"]
-    done = subprocess.run(
-        command, cwd=tmp_path, env={**os.environ, **ranks}, capture_output=True, text=True
-    )
+    command, environment = [sys.executable, *runner, "train.py"], {**os.environ, **ranks}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_a_script_with_sliced_weights_runs_as_rank_0_of_eight(tmp_path):
+    done = as_rank_0_of_eight(SLICED, tmp_path, "-m", "ms_optim", "run")
     assert "state: (8, 64)" in done.stdout, done.stderr
     assert done.stderr.count("left mindspore.nn.AdamWeightDecay as it is: parallel_mode") == 1
 
@@ -96,3 +98,32 @@ def test_a_graph_from_before_add_param_group_is_refused():
     optimizer.add_param_group({"params": [support.parameter([1.0])]})
     with pytest.raises(RuntimeError, match="build the training step again"):
         step(support.gradient_arrays(1))
+
+
+SHARDED = """
+import os
+from unittest import mock
+import mindspore as ms, ms_optim
+from mindspore import nn, ops
+
+ms.set_device("Ascend")
+ms.communication.init()
+ms.set_auto_parallel_context(parallel_mode="data_parallel", gradients_mean=True)
+scatter = ops.ReduceScatter()
+for mode in (ms.PYNATIVE_MODE, ms.GRAPH_MODE):
+    ms.set_context(mode=mode)
+    network = nn.SequentialCell([nn.Dense(1024, 1024) for _ in range(2)])
+    optimizer = ms_optim.AdamW(network.trainable_params(), clip_norm=1.0, shard=True)
+    step = ms_optim.TrainStep(network, optimizer, nn.MSELoss())
+    watched = mock.Mock(side_effect=scatter)
+    with mock.patch.object(ops, "ReduceScatter", lambda: watched):
+        step(*[ops.ones((4, 1024))] * 2)
+    sent = sum(call.args[0].size for call in watched.call_args_list)
+    print("sent:", round(sent / sum(each.size for each in optimizer.parameters), 1), flush=True)
+os._exit(0)
+"""
+
+
+def test_a_sharded_step_runs_as_rank_0_of_eight_with_reduce_scatter(tmp_path):
+    done = as_rank_0_of_eight(SHARDED, tmp_path)
+    assert done.stdout.count("sent: 1.0\n") == 2, done.stdout + done.stderr

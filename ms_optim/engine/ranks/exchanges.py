@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import mindspore as ms
 from mindspore import ops
 
+from ms_optim import devices
 from ms_optim.backends.layout import Region
 from ms_optim.compiler.step import window_states
 from ms_optim.engine.ranks.owners import ToOwners
@@ -206,10 +207,10 @@ def _as_tensor(entry: StateEntry) -> ms.Tensor:
 
 
 def _clear(entries: Sequence[StateEntry], are_all: bool) -> None:
-    """Write zeros. If the entries `are_all` that their buffers hold, an op for each does that."""
-    buffers = {}
+    """Write zeros. On a device, ops do that if the entries `are_all` that their buffers hold."""
+    buffers, by_ops = {}, are_all and not devices.current().is_host
     for entry in entries:
-        if are_all and (region := _region_of(entry)):
+        if by_ops and (region := _region_of(entry)):
             buffers[id(region.buffer)] = region.buffer
         else:
             entry.write(0)

@@ -28,6 +28,7 @@ from mindspore import communication, ops
 from mindspore.mint import distributed
 
 from ms_optim import devices
+from ms_optim._mindspore import before_collectives_end
 
 _Value = TypeVar("_Value")
 _TIMEOUT = "MS_CPU_COMM_OP_TIMEOUT"
@@ -276,9 +277,10 @@ def _say_goodbye_at_exit(ranks: Ranks) -> None:
     """Tell ranks that go on that this one has ended, or they would wait for the whole limit."""
     process = os.getpid()
 
+    @functools.cache  # After `communication.release()`, a collective would crash.
     def say_goodbye() -> None:
         has_crashed = hasattr(sys, "last_value")  # Then msrun ends the job.
-        is_awaited = os.getpid() == process and communication.GlobalComm.INITED and not has_crashed
+        is_awaited = os.getpid() == process and not has_crashed
         with contextlib.suppress(RankError):
             while is_awaited:
                 doing = set(ranks._roll_call(_ENDING, b"")[0])
@@ -286,6 +288,7 @@ def _say_goodbye_at_exit(ranks: Ranks) -> None:
 
     if devices.current().is_host:  # On a device, unlike collectives that meet would hang.
         atexit.register(say_goodbye)
+        before_collectives_end(say_goodbye)
 
 
 def digest(facts: object) -> str:

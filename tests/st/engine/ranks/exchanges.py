@@ -102,6 +102,30 @@ def interrupted_windows(folder, shard):
     return run.train(2).outcome()
 
 
+class _Awkward(nn.Cell):
+    """Has a recomputed layer that it uses twice, one that it leaves out, and keyword inputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.unused = cases.Network(), nn.Dense(2, 2, "ones", "ones")
+        self.inner.layers[0].recompute()
+
+    def construct(self, words, targets):
+        hidden = self.inner.layers[0](self.inner.embedding(words).sum(1))
+        return {"loss": ((self.inner.layers(hidden) - targets) ** 2).mean()}
+
+
+def awkward(mode):
+    ms.set_context(mode=support.MODES[mode])
+    network, batch = _Awkward(), Run(mode=mode).batch
+    optimizer = ms_optim.SGD(network.trainable_params(), 0.01, weight_decay=0.1, shard=True)
+    step = ms_optim.TrainStep(network, optimizer)
+    for _ in range(2):
+        words, targets = batch()
+        step(words, targets=targets)
+    return cases.outcome(optimizer)
+
+
 def thawing(**options):
     """A layer that was frozen when the optimizer was built starts to train within a window."""
     run = Run(frozen="layers.0.weight", accumulate=2, clip_norm=0.5, **options).train(3)

@@ -266,6 +266,10 @@ def layer():
 
 
 def goes_on_alone(folder):
-    """The last case of a launch: rank 1 ends its script, while rank 0 saves."""
+    """The last case of a launch: rank 1 ends its script, while rank 0 saves and then releases."""
     optimizer = cases.build("AdamW", shard=False)
-    return failure_of(ms_optim.save_shards, folder, optimizer) if place()[0] == 0 else None
+    if place()[0] == 1:
+        return None
+    found = failure_of(ms_optim.save_shards, folder, optimizer)
+    ms.communication.release()
+    return found

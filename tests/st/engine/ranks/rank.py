@@ -16,6 +16,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     ms.set_device(support.DEVICE)
     communication.init()
+    rank = communication.get_rank()
     for name, (function, arguments) in json.loads((folder / "cases.json").read_text()).items():
         print("case", name, flush=True)
         ms.set_context(mode=ms.PYNATIVE_MODE)
@@ -25,4 +26,4 @@ if __name__ == "__main__":
         )
         case = pkgutil.resolve_name(function) if ":" in function else getattr(cases, function)
         result = case(**arguments)
-        (folder / f"{name}.{communication.get_rank()}.pickle").write_bytes(pickle.dumps(result))
+        (folder / f"{name}.{rank}.pickle").write_bytes(pickle.dumps(result))
