@@ -70,9 +70,10 @@ def test_a_toolkit_trains_logs_and_resumes_as_on_stock(toolkit, mode_name, tmp_p
 @pytest.mark.long
 @pytest.mark.some(1)
 @pytest.mark.parametrize("mode_name", support.MODES)
-@pytest.mark.parametrize("part", range(5))
+@pytest.mark.parametrize("part", range(9))
 def test_our_classes_train_under_mindformers_step(part, mode_name, tmp_path):
-    names = [*ms_optim.names(), "ms_optim.AdamW"][part::5]
+    others = ["ms_optim.AdamW", "LARS", "AdamW:schedule", "Lion:list", "SGD:groups"]
+    names = [*ms_optim.names(), *others][part::9]
     found = results("ours_in_mindformers", mode_name, tmp_path / "runs", NAMES=" ".join(names))
     assert list(found) == names
     cosine = [0.025 * (1 + math.cos(math.pi * step / 6)) for step in range(6)]

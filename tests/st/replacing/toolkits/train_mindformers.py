@@ -18,13 +18,13 @@ class Step(MFTrainOneStepCell):
         return self.base < self.base  # Its op has no kernel for the CPU.
 
 
-def train(folder, earlier, more=(), **config):
+def train(folder, earlier, build=build_optim, **config):
     network = common.Network().set_train()
     rate = build_lr({**SCHEDULE, "total_steps": 2 * common.STEPS})
     groups = get_optimizer_grouped_parameters(network, config.get("weight_decay"))
     if "weight_decay" not in config:  # Some rules have none, and refuse the key.
         groups = [{"params": each["params"]} for each in groups]
-    optimizer = build_optim(config, {"params": groups, "learning_rate": rate, **dict(more)})
+    optimizer = build(config, {"params": groups, "learning_rate": rate})
     with_loss = nn.WithLossCell(network, nn.CrossEntropyLoss())
     step = Step(with_loss, optimizer, use_clip_grad=True, scale_sense=4.0)
     if earlier:
