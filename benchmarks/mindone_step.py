@@ -24,11 +24,11 @@ SIDES = {
     "ms-optim run": (["-m", "ms_optim", "run"], "float32"),
     "ours, int8 state": ([], "int8"),
 }
-WARM_UP = 2  # Steps that are not timed.
+WARM_UP = 1  # Steps that are not timed.
 
 
 def serve(arguments):
-    """Takes a step for each line of its input, and prints the milliseconds."""
+    """Takes a step for each line of its input: whole ones, and then as many of the optimizer's."""
     import mindspore as ms
     import numpy as np
     from mindone.transformers import AutoModelForCausalLM
@@ -50,6 +50,12 @@ def serve(arguments):
             optimizer.parameters[-1].asnumpy()
             print(f"took {1000 * (time.perf_counter() - self.start)}", flush=True)
 
+    class Halfway(TrainerCallback):
+        """Leaves the second half of the schedule for the optimizer's steps alone."""
+
+        def on_step_end(self, args, state, control, **others):
+            control.should_training_stop = state.global_step == steps
+
     def collate(rows):
         return dict.fromkeys(("input_ids", "labels"), np.stack([row["labels"] for row in rows]))
 
@@ -69,15 +75,27 @@ def serve(arguments):
             output_dir=folder,
             device_target=ms.get_context("device_target"),
             per_device_train_batch_size=arguments.batch,
-            max_steps=steps,
+            max_steps=2 * steps,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
         )
         data = [{"labels": row} for row in tokens]
-        parts = {"callbacks": [InTurns()], "optimizers": (optimizer, None)}
-        Trainer(model, settings, collate, data, **parts).train()
+        parts = {"callbacks": [turns := InTurns(), Halfway()], "optimizers": (optimizer, None)}
+        trainer = Trainer(model, settings, collate, data, **parts)
+        trainer.train()
     print(f"peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6}", flush=True)
+    gradients = tuple(each * 1e-3 for each in trainer.optimizer.parameters)
+    for _ in range(steps):
+        turns.on_step_begin()
+        trainer.optimizer(gradients)
+        turns.on_step_end(optimizer=trainer.optimizer)
+
+
+def in_turns(servers, rounds):
+    """Each server's times."""
+    times = [list(map(timed, servers)) for _ in range(WARM_UP + rounds)]
+    return list(zip(*times[WARM_UP:]))
 
 
 def main():
@@ -85,7 +103,7 @@ def main():
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=128, help="in each sequence")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.serve:
@@ -98,19 +116,16 @@ def main():
             )
             for start, state in SIDES.values()
         ]
-        rounds = [list(map(timed, servers)) for _ in range(WARM_UP + arguments.rounds)]
+        wholes = in_turns(servers, arguments.rounds)
         peaks = [
             next(float(line.split()[1]) for line in each.stdout if line.startswith("peak "))
             for each in servers
         ]
-    sides = list(zip(*rounds[WARM_UP:]))
-    print("side                 median ms  fastest  slowest  mindone's / this  peak MB")
-    for name, times, peak in zip(SIDES, sides, peaks):
-        median = statistics.median(times)
-        ratio = statistics.median(sides[0]) / median
-        print(
-            f"{name:20} {median:9.0f} {min(times):8.0f} {max(times):8.0f} {ratio:17.2f} {peak:8.0f}"
-        )
+        alone = in_turns(servers, arguments.rounds)
+    print("side                 step ms  (fastest, slowest)  optimizer alone ms  peak MB")
+    for name, times, own, peak in zip(SIDES, wholes, alone, peaks):
+        spread = f"{statistics.median(times):7.0f} {min(times):9.0f} {max(times):8.0f}"
+        print(f"{name:20} {spread} {statistics.median(own):20.0f} {peak:8.0f}")
 
 
 if __name__ == "__main__":

@@ -112,6 +112,11 @@ class _Replacing(Installed):
         name = _dotted(self._theirs)
         log_once(logging.INFO, f"ms_optim: replaced {name}, on the {self.backend} backend")
 
+    def _read_request(self, params: object, given: Settings) -> Request:
+        """The toolkit's class expects state for frozen parameters too. Ours overrides no hook."""
+        request = super()._read_request(params, given)
+        return replace(request, hooks=frozenset(), keeps_all_state=True)
+
     def _without_ignored_keys(self, group: object) -> object:
         if not isinstance(group, Mapping):
             return group
@@ -146,9 +151,6 @@ class _StepsInGetLr(_Replacing):
         if self.dynamic_lr or self.dynamic_weight_decay:
             ops.assign_add(self.global_step, self.global_step_increase_tensor)
         return rate
-
-    def _read_request(self, params: object, given: Settings) -> Request:
-        return replace(super()._read_request(params, given), hooks=frozenset())
 
 
 class _HoldsConstantStep(_StepsInGetLr):

@@ -153,8 +153,9 @@ def test_mindones_adamw_for_ascend_follows_its_formulas(name, given, toolkit_cla
 
 def test_bfloat16_weights_keep_their_masters_both_ways(toolkit_class, tmp_path):
     cls = toolkit_class(BF16)
-    ours = replaced(cls, parameters(dtype=ms.bfloat16))
-    theirs = cls(parameters(1, ms.bfloat16))
+    params, theirs = parameters(dtype=ms.bfloat16), cls(parameters(1, ms.bfloat16))
+    params[1].requires_grad = False  # Without its master, theirs would undo the loading.
+    ours = replaced(cls, params)
     support.run(ours, 3)
     masters = support.values(ours.master_weights)
     assert ms.load_param_into_net(theirs, support.through_a_file(ours, tmp_path))[0] == []
