@@ -58,7 +58,7 @@ def _split_for_muon(
     parts = (
         {**group, **keys, "params": [p for p in group["params"] if takes_muon(p) == is_muons]}
         for group in groups
-        for is_muons, keys in ((True, {}), (False, {"rule": "AdamW"}))
+        for is_muons, keys in ((True, {}), (False, {"use_muon": False}))
     )
     return [*(each for each in parts if each["params"]), {"order_params": order}]
 

@@ -87,7 +87,7 @@ class QKClip(nn.Cell):
                 groups = np.arange(len(rows)) * self.groups // len(rows)
                 scaled.append(ScaledRows(parameter, axis, rows, groups, power))
         self.__dict__["scaled_rows"] = scaled  # They stay the projections' parameters.
-        self.greatest = ms.Parameter(np.zeros(self.groups, np.float32), requires_grad=False)
+        self.greatest = ms.common.Parameter(np.zeros(self.groups, np.float32), requires_grad=False)
 
     def construct(self, logits: ms.Tensor) -> ms.Tensor:
         if not self.training:
@@ -110,8 +110,10 @@ def _parameters_of(name: str, projection: object) -> Sequence[ms.Parameter]:
     if isinstance(projection, nn.Cell):
         listed: object = list(projection.get_parameters())
     else:
-        listed = [projection] if isinstance(projection, ms.Parameter) else projection
-    is_listed = isinstance(listed, Sequence) and all(isinstance(x, ms.Parameter) for x in listed)
+        listed = [projection] if isinstance(projection, ms.common.Parameter) else projection
+    is_listed = isinstance(listed, Sequence) and all(
+        isinstance(x, ms.common.Parameter) for x in listed
+    )
     if not is_listed or sorted(each.ndim for each in listed) not in ([2], [1, 2]):  # type: ignore[attr-defined]
         raise TypeError(f"{name} must hold one matrix and at most one bias, got {projection!r}")
     return listed  # type: ignore[return-value]
