@@ -34,6 +34,7 @@ def assert_each_resumes(saves):
         support.assert_close([*found["state"].values()], [*expected["state"].values()])
 
 
+@pytest.mark.full
 def test_a_kill_at_any_moment_loses_only_the_steps_since_the_last_save(tmp_path):
     folder = tmp_path / "run"
     with started(on_loopback(3), script(folder), tmp_path) as job:
