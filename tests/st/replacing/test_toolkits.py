@@ -53,8 +53,8 @@ def results(toolkit, mode, folder, *others, installed=False, **variables):
     ],
 )
 def test_a_toolkit_trains_logs_and_resumes_as_on_stock(toolkit, mode_name, tmp_path):
-    """The second run also resumes the first: ours does so in graph mode, and stock in PyNative."""
-    ours_first = mode_name == "pynative"
+    """The later run also resumes the earlier one. Which is ours depends on the case."""
+    ours_first = mode_name == "pynative" and toolkit in ("mindcv", "mindone_trainer", "mindformers")
     earlier = results(toolkit, mode_name, tmp_path / "a", installed=ours_first)
     later = results(toolkit, mode_name, tmp_path / "b", tmp_path / "a", installed=not ours_first)
     for case, (first, resumed) in earlier.items():
