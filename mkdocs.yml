@@ -44,6 +44,7 @@ nav:
       - moving-from-mindspore.md
       - moving-from-torch.md
       - choosing.md
+      - fine-tuning.md
       - muon.md
   - Train:
       - options.md
