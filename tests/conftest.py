@@ -69,6 +69,15 @@ def pynative_unless_asked():
 
 
 @pytest.fixture(autouse=True)
+def restore_the_syntax_level():
+    """An export that fails leaves it strict."""
+    before = ms.get_context("jit_syntax_level")
+    yield
+    if ms.get_context("jit_syntax_level") != before:
+        ms.set_context(jit_syntax_level=before)
+
+
+@pytest.fixture(autouse=True)
 def stop_recording_gradients():
     """After any error under `grad`, PyNative goes on recording, which upsets later compiles."""
     yield

@@ -15,6 +15,7 @@ from tests import support
 from tests.table import ROWS
 
 STEPS = 8
+RELEASED = [row for row in ROWS if row.name not in ("CAME", "NorMuon")]
 OPTIONS = {"plain": {}, "options": {"clip_norm": 1.0, "accumulate": 2, "loss_scale": 3.0}}
 # An oblong gradient leaves some of SOAP's first eigenvectors to rounding, and so to the processor.
 SHAPES = {"SOAP": ((4, 4), (9,), (4, 4))}
@@ -32,5 +33,7 @@ def result(row, options, backend):
 
 if __name__ == "__main__":
     ms.set_device("CPU")
-    found = {f"{row.name}-{case}": result(row, *case.split("-")) for row in ROWS for case in CASES}
+    found = {
+        f"{row.name}-{case}": result(row, *case.split("-")) for row in RELEASED for case in CASES
+    }
     np.savez_compressed(sys.argv[1], **found)

@@ -91,6 +91,8 @@ def test_a_list_brings_the_singular_values_as_near_to_1_as_it_is_meant_to(settin
 def test_a_list_has_its_own_number_of_steps():
     with pytest.raises(ValueError, match="lists 10 steps, so leave out ns_steps=5"):
         ms_optim.Muon(support.parameters(), ns_coefficients="deepseek_v4", ns_steps=5)
+    with pytest.raises(ValueError, match=r"count of ns_coefficients\[0\] must be at least 1"):
+        ms_optim.Muon(support.parameters(), ns_coefficients=[[MUONS, 0]])
 
 
 @paths(EAGER, OPS)

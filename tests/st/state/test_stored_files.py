@@ -10,7 +10,6 @@ import ms_optim
 from ms_optim import kge
 from tests import support
 from tests.data import lamb_run, releases, results
-from tests.table import every_row
 
 DATA = support.ROOT / "tests" / "data"
 RUNS = [("format_1", name) for name in releases.OF_FORMAT_1]
@@ -108,7 +107,7 @@ def test_format_1_loads_by_a_cells_paths():
 
 @pytest.mark.some(16)
 @pytest.mark.parametrize("case", results.CASES)
-@every_row
+@pytest.mark.parametrize("row", results.RELEASED, ids=lambda row: row.name)
 def test_results_are_the_recorded_ones(row, case):
     with np.load(DATA / "results.npz") as recorded:
         options, backend = case.split("-")
