@@ -146,8 +146,11 @@ def three(tmp_path_factory, saves, two):
 
 
 @pytest.fixture(scope="module")
-def the_rest(tmp_path_factory):
-    return launch(3, THE_REST, tmp_path_factory.mktemp("rest"), limit=3000)
+def the_rest(tmp_path_factory, request):
+    """Only the cases that this run has chosen."""
+    chosen = (each for each in request.session.items if "the_rest" in each.fixturenames)
+    listed = {name: THE_REST[name] for name in (each.callspec.params["name"] for each in chosen)}
+    return launch(3, listed, tmp_path_factory.mktemp("rest"), limit=3000)
 
 
 def assert_outcome(actual, expected, compare=support.assert_same):
