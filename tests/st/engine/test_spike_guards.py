@@ -70,7 +70,8 @@ def test_explain_has_names_totals_skips_and_the_scale():
     groups = [{"params": [first], "name": "stem"}, {"params": rest}]
     optimizer = ms_optim.Adam(groups, loss_scale=ms_optim.DynamicLossScale(2048))
     optimizer([each * np.inf if each is first else each for each in optimizer.parameters])
-    headline, _, stem, other, total, last = optimizer.explain().splitlines()
+    headline, _, stem, other, total, members, last = optimizer.explain().splitlines()
+    assert members == "Group 0 (stem) has layer0.weight."
     assert headline == "Adam after 0 updates; 1 skipped; dynamic loss scale 1,024"
     assert stem.startswith("0 stem") and other.startswith("1  ")
     assert total.split() == ["total", "3", "79", str(79 * 8 + 3 * 4)]
