@@ -9,7 +9,7 @@ seeds, until their mean validation loss has crossed the stock optimizer's, and t
 interpolated between the last two lengths. Seconds are those steps times the time of a whole
 training step in graph mode, for which the optimizers take turns.
 
-It takes about 40 minutes. `--record` keeps the losses, so that it can be stopped and resumed.
+It takes about an hour. `--record` keeps the losses, so that it can be stopped and resumed.
 """
 
 from __future__ import annotations

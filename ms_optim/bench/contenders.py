@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import mindspore as ms
@@ -22,6 +22,10 @@ from ms_optim.config.registry import create
 MODES = {"pynative": ms.PYNATIVE_MODE, "graph": ms.GRAPH_MODE}
 RATE = 1e-3
 _REQUIRED = {"Momentum": {"momentum": 0.9}}
+_IN_MINDSPORE: dict[str, Mapping[str, object]] = {
+    **_REQUIRED,
+    "AdaFactor": {"relative_step": False},
+}
 _STOCK_NAMES = {"AdamW": "AdamWeightDecay"}
 _TORCH_NAMES = {
     "Momentum": "SGD",
@@ -42,14 +46,16 @@ def parameters_of(
 
 
 def our_optimizer(name: str, weights: Sequence[ms.Parameter], **options: object) -> Optimizer:
-    arguments = {"learning_rate": RATE, **_REQUIRED.get(name, {}), **options}
+    arguments = {"learning_rate": RATE, **_IN_MINDSPORE.get(name, {}), **options}
     return create(name, weights, **arguments)
 
 
 def stock_optimizer(name: str, weights: Sequence[ms.Parameter]) -> Callable[[], nn.Cell] | None:
     """What builds it, if MindSpore has one."""
     stock = getattr(nn, _STOCK_NAMES.get(name, name), None)
-    return stock and partial(stock, list(weights), learning_rate=RATE, **_REQUIRED.get(name, {}))
+    return stock and partial(
+        stock, list(weights), learning_rate=RATE, **_IN_MINDSPORE.get(name, {})
+    )
 
 
 def wait_for_mindspore() -> None:

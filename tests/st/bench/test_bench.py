@@ -9,7 +9,7 @@ import mindspore as ms
 import pytest
 
 import ms_optim
-from ms_optim.bench import limit, measure, timing, workloads
+from ms_optim.bench import contenders, limit, measure, timing, workloads
 from ms_optim.cli.main import main
 from tests import support
 
@@ -38,6 +38,11 @@ def test_bytes_that_a_step_must_move(name, dtype, settings, expected):
     optimizer = getattr(ms_optim, name)(support.parameters(dtype=dtype), 0.1, **settings)
     support.run(optimizer, 3)
     assert limit.bytes_per_element(limit.streams_of(optimizer)) == expected
+
+
+def test_adafactor_is_built_with_the_rate_that_all_contenders_get():
+    optimizer = contenders.our_optimizer("AdaFactor", support.parameters())
+    assert float(optimizer.get_lr()) == pytest.approx(contenders.RATE)
 
 
 def test_a_ratio_is_taken_within_each_round():
