@@ -111,10 +111,13 @@ def times_transpose_along(x: Tensor, squares: Tensor, axis: int) -> Tensor:
     return product(squares, x) if axis == 1 else second_transposed(x, squares)
 
 
+def sum_along(x: Tensor, axis: int) -> Tensor:
+    """Keeps the axis. A product, since on CPU that is six times faster than a reduction."""
+    return times_along(x, _columns_of_ones(x.shape[0], x.shape[axis], x.dtype), axis)
+
+
 def mean_along(x: Tensor, axis: int) -> Tensor:
-    """Keeps the axis. A product, since on CPU that is six times faster than ReduceMean."""
-    count, length = x.shape[0], x.shape[axis]
-    return times_along(x, _columns_of_ones(count, length, x.dtype), axis) / length
+    return sum_along(x, axis) / x.shape[axis]
 
 
 @ms.constexpr

@@ -10,6 +10,7 @@ from mindspore import Tensor, ops
 
 from ms_optim.backends.gradients import WhileCompiling
 from ms_optim.language.nodes import Shape
+from ms_optim.rules import stacks
 
 cast, reshape, select, gather = ops.Cast(), ops.Reshape(), ops.Select(), ops.Gather()
 _map, _partial, stack, unstack = ops.Map(), ops.Partial(), ops.Stack(), ops.Unstack()
@@ -18,7 +19,6 @@ sum_along, square, tile = ops.ReduceSum(keep_dims=True), ops.Square(), ops.Tile(
 assign_add, sum_of_all, clamp = ops.AssignAdd(), ops.ReduceSum(), ops.clamp
 item = ops.Primitive("TupleGetItem")  # It compiles faster than `items[index]`.
 _or, unequal, _product = ops.LogicalOr(), ops.NotEqual(), ops.BatchMatMul()
-_sums = ops.BatchMatMul(transpose_a=True)
 _scatter, dot = ops.ScatterNdUpdate(), ops.MatMul(transpose_b=True)
 
 
@@ -71,18 +71,13 @@ def row_products(x: Tensor, y: Tensor) -> Tensor:
 
 
 def summed_in_the_middle(x: Tensor, shape: Shape, on_host: bool) -> Tensor:
-    """Sum `x` along the second of three axes. On CPU a product is six times faster at that."""
+    """Sum `x` along the second of three axes."""
     x = reshape(x, shape)
-    return _sums(x, _ones((shape[0], shape[1], 1), x.dtype)) if on_host else sum_along(x, 1)
+    return stacks.sum_along(x, 1) if on_host else sum_along(x, 1)
 
 
 def spread_in_the_middle(x: Tensor, shape: Shape) -> Tensor:
     return tile(reshape(x, (shape[0], 1, shape[2])), (1, shape[1], 1))
-
-
-@ms.constexpr
-def _ones(shape: Shape, dtype: ms.dtype) -> Tensor:
-    return Tensor(np.ones(shape), dtype)
 
 
 def _stack_takes(shapes: Sequence[Shape], dtypes: Sequence[object]) -> bool:
